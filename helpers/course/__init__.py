@@ -1,0 +1,1 @@
+"""Exercise checks, editions and the command line."""
