@@ -1,0 +1,42 @@
+"""Where data is looked for, and where a download goes."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+Root = str | os.PathLike[str] | None
+
+
+def search_folders(root: Root) -> list[Path]:
+    """The places to look in, in order. A folder that the user names is the only one."""
+    if named := _named(root):
+        return [named]
+    return [folder for folder in (Path("data").absolute(), _checkout_data(), _user_cache()) if folder]
+
+
+def download_folder(root: Root) -> Path:
+    return _named(root) or _checkout_data() or _user_cache()
+
+
+def _named(root: Root) -> Path | None:
+    if root is None:
+        root = os.environ.get("CLINIC_DATA") or None
+    elif not isinstance(root, str | os.PathLike):
+        raise TypeError(f"root must be the path of a folder or an archive, or None, not {root!r}.")
+    elif root == "":
+        raise ValueError("root is empty. Pass '.' for the working directory, or None for the usual places.")
+    return None if root is None else Path(os.path.expanduser(root)).absolute()
+
+
+def _checkout_data() -> Path | None:
+    """The repository's `data/`, or None when this package is an installed copy."""
+    top = Path(__file__).resolve().parents[2]
+    project = top / "pyproject.toml"  # site-packages may hold a stray one from another project
+    if project.is_file() and b'name = "autograd-clinic"' in project.read_bytes():
+        return top / "data"
+    return None
+
+
+def _user_cache() -> Path:
+    return platformdirs.user_cache_path("autograd-clinic", appauthor=False)

@@ -1,0 +1,51 @@
+"""The order of attempts: a copy on disk, then a download, then the stand-in."""
+
+from pathlib import Path
+
+from .dataset import Cifar10
+from .download import download, offline
+from .errors import DataError, DownloadError
+from .find import find_copy
+from .folders import Root, download_folder, search_folders
+from .read import read_copy
+from .stand_in import generate
+
+
+def load_cifar10(root: Root = None) -> Cifar10:
+    """Load CIFAR-10 into memory, downloading it if there is no copy on disk.
+
+    `root` is a folder that holds the data or should receive it, or a `.tar.gz` archive. It defaults to
+    `CLINIC_DATA`; without either, `./data`, the repository's `data/` and a per-user cache are searched.
+
+    When there is no data to be had, a call without `root` returns a generated stand-in, whose `source`
+    is "generated", and a call with `root` raises `DataError`. A damaged copy always raises.
+    """
+    try:
+        return read_copy(_obtain(root))
+    except DownloadError as error:
+        if root is not None:
+            raise
+        if not offline():
+            print(f"{error}\nUsing a generated stand-in instead.")
+    if offline():
+        why = "No copy was found and CLINIC_OFFLINE is set. For the real images, unset it and run"
+    else:
+        why = "No copy was found and the download failed. For the real images, get online and run"
+    return generate(note=f"{why} `autograd-clinic data`.")
+
+
+def _fetch_cifar10(root: Root = None) -> Path:
+    """Make sure that a readable copy is on disk, and return its folder. Never settles for the stand-in."""
+    files = _obtain(root)
+    read_copy(files)
+    return files[0].parent
+
+
+def _obtain(root: Root) -> list[Path]:
+    for folder in search_folders(root):
+        if files := find_copy(folder):
+            return files
+    folder = download_folder(root)
+    if folder.name.endswith((".tar.gz", ".tgz", ".tar")) and not folder.is_dir():
+        raise DataError(f"The archive {folder} does not exist. Check the path, or name a folder instead.")
+    return download(folder)
