@@ -1,1 +1,30 @@
-"""Autograd Clinic."""
+"""Instruments for the training bugs that come with saving memory in PyTorch.
+
+Each name loads its own module on first use, so importing the package costs nothing.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .data import load_cifar10
+    from .display.graph import draw_graph
+    from .memory import track_memory
+
+__all__ = ["draw_graph", "load_cifar10", "track_memory"]
+
+_HOMES = {
+    "draw_graph": ".display.graph",
+    "load_cifar10": ".data",
+    "track_memory": ".memory",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

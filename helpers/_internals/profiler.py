@@ -1,0 +1,157 @@
+"""Reads the allocator's events from PyTorch's profiler, as one flat list in time order."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.autograd.profiler import profile
+from torch.overrides import TorchFunctionMode
+
+from . import UnsupportedTorch
+
+_NOTE = "clinic#"
+_NODE = "autograd::engine::evaluate_function"
+_one_at_a_time = threading.RLock()  # the profiler is process-wide, and widgets may call from another thread
+
+
+class Scope(NamedTuple):
+    """What was running when an event happened."""
+
+    operation: int = 0  # identifies the outermost tensor operation; 0 outside any
+    differentiable: bool = False  # that operation ran with gradients on
+    nodes: tuple[int, ...] = ()  # sequence numbers of the running backward nodes, outermost first
+    optimizer: bool = False
+
+
+class Memory(NamedTuple):
+    """An allocation, or with a negative size a release."""
+
+    device: torch.device
+    address: int
+    size: int
+
+
+class Event(NamedTuple):
+    """`value` is a Memory, a note, or the sequence number that ties an operation to its backward node."""
+
+    nanoseconds: int
+    kind: Literal["memory", "note", "operation", "node", "optimizer"]
+    value: Any
+    scope: Scope
+
+
+class Recording:
+    """Collects notes while the profiler runs. Afterwards `events` has them among the allocator's events."""
+
+    def __init__(self) -> None:
+        self.notes: list[object] = []
+        self.events: list[Event] = []
+
+    def note(self, value: object) -> None:
+        """Place `value` in the stream of events, at this moment."""
+        self.notes.append(value)
+        with torch._C._profiler._RecordFunctionFast(f"{_NOTE}{len(self.notes) - 1}"):
+            pass
+
+
+@contextmanager
+def record() -> Iterator[Recording]:
+    """Profile the block. Its events are read only if it ends without an exception."""
+    with _one_at_a_time:
+        if torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
+            raise RuntimeError(
+                "track_memory cannot start inside another profiler or another track_memory block: PyTorch "
+                "runs one profiler at a time, and the outer one would lose its events. Run them in turn."
+            )
+        _check()
+        with _record() as recording:
+            yield recording
+
+
+@contextmanager
+def _record() -> Iterator[Recording]:
+    recording = Recording()
+    with _quiet(), profile(profile_memory=True, use_kineto=True) as profiler:
+        yield recording
+    recording.events = _flatten(profiler.kineto_results.experimental_event_tree(), recording.notes)
+
+
+def _flatten(roots: list[Any], notes: list[object]) -> list[Event]:
+    events: list[Event] = []
+    pending = [(root, Scope()) for root in reversed(roots)]
+    while pending:
+        raw, scope = pending.pop()
+        name, time, fields = raw.name, raw.start_time_ns, raw.extra_fields
+        if name == "[memory]":
+            events.append(Event(time, "memory", Memory(fields.device, fields.ptr, fields.alloc_size), scope))
+        elif name.startswith(_NOTE):
+            events.append(Event(time, "note", notes[int(name.removeprefix(_NOTE))], scope))
+        elif name.startswith(_NODE):
+            scope = Scope(nodes=(*scope.nodes, fields.sequence_number))
+            events.append(Event(time, "node", None, scope))
+        elif name.startswith("Optimizer.step#"):
+            scope = scope._replace(optimizer=True)
+            events.append(Event(time, "optimizer", None, scope))
+        else:
+            sequence = getattr(fields, "sequence_number", -1)
+            if not scope.operation and name.startswith("aten::"):
+                scope = Scope(time, sequence >= 0, scope.nodes, scope.optimizer)
+            if sequence >= 0 and sequence not in scope.nodes[-1:]:
+                events.append(Event(time, "operation", sequence, scope))
+        pending.extend((child, scope) for child in reversed(raw.children))
+    if len({root.start_tid for root in roots}) > 1:  # on CUDA, backward has a thread of its own
+        events.sort(key=lambda event: event.nanoseconds)
+    return events
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the profiler's start and stop lines, and its remark on each tensor older than the profile."""
+    with ExitStack() as undo:
+        if "KINETO_LOG_LEVEL" not in os.environ:
+            os.environ["KINETO_LOG_LEVEL"] = "6"
+            undo.callback(os.environ.pop, "KINETO_LOG_LEVEL", None)
+        if (level := _native_log_level()) is not None:
+            undo.callback(setattr, level, "value", level.value)
+            level.value = max(level.value, 2)  # errors only
+        yield
+
+
+@cache
+def _native_log_level() -> ctypes.c_int | None:
+    """The variable behind TORCH_CPP_LOG_LEVEL, which PyTorch reads only at import and offers no setter for."""
+    folder = Path(torch.__file__).parent / "lib"
+    for library, symbol in (
+        ("libc10.so", "FLAGS_caffe2_log_level"),
+        ("libc10.dylib", "FLAGS_caffe2_log_level"),
+        ("c10.dll", "?FLAGS_caffe2_log_level@@3HA"),
+    ):
+        for path in (str(folder / library), library):  # conda keeps it outside the package
+            with suppress(OSError, ValueError):
+                return ctypes.c_int.in_dll(ctypes.CDLL(path), symbol)
+    return None
+
+
+@cache
+def _check() -> None:
+    try:
+        with _record() as recording:
+            recording.note("before")
+            address = torch.empty(4096, dtype=torch.uint8, device="cpu").data_ptr()
+        seen = [event.value for event in recording.events if event.kind in ("note", "memory")]
+    except (AttributeError, TypeError) as error:
+        raise UnsupportedTorch(f"the profiler's event tree has changed ({error})") from error
+    cpu = torch.device("cpu")
+    if seen != ["before", Memory(cpu, address, 4096), Memory(cpu, address, -4096)]:
+        raise UnsupportedTorch("the profiler did not report a known allocation")
+
+
+def is_innermost(mode: TorchFunctionMode) -> bool:
+    """Whether `mode` is on top of this thread's stack, so that it can step aside and come back."""
+    return torch.overrides._get_current_function_mode() is mode

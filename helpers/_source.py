@@ -1,0 +1,48 @@
+"""Finds the line of the user's program that is running, and names it."""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+_PACKAGE = Path(__file__).parent
+_NOT_THE_USERS = tuple(
+    str(folder) + os.sep
+    for folder in (
+        Path(torch.__file__).parent,
+        *(_PACKAGE / name for name in ("_internals", "memory", "diagnose", "training")),
+    )
+)
+
+
+class Line(NamedTuple):
+    """A place in source code. Printed, it is short, and a notebook cell is named by its number."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        cell = shell and shell.compile.format_code_name(self.file)
+        if cell:
+            return f"cell {cell[1].removeprefix('In').strip()}, line {self.number}"
+        return f"{Path(self.file).name}, line {self.number}"
+
+
+@cache
+def _is_users(file: str) -> bool:
+    return not file.startswith(_NOT_THE_USERS) and not file.endswith(os.sep + "contextlib.py")
+
+
+def running_line() -> Line | None:
+    """The innermost running line that belongs to neither PyTorch nor an instrument."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if _is_users(frame.f_code.co_filename):
+            return Line(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None

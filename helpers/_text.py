@@ -1,0 +1,25 @@
+"""Sizes, devices and tables as plain text."""
+
+from collections.abc import Sequence
+
+import torch
+
+
+def size_text(size: float) -> str:
+    """`size` bytes in the largest binary unit that keeps the number at 1 or more."""
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if abs(size) >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def device_text(device: torch.device) -> str:
+    """The name under which a figure was measured, such as "CPU" or "CUDA (Tesla T4)"."""
+    return f"CUDA ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type.upper()
+
+
+def table_text(rows: Sequence[Sequence[object]]) -> str:
+    """Rows in aligned columns."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
