@@ -1,0 +1,246 @@
+"""Install Autograd Clinic into .venv, then open it or test it.
+
+    python start.py [--cpu] [JupyterLab options]    open your copies of the notebooks
+    python start.py test [--cpu] [pytest options]   run the linter, the type checker and the tests
+
+--cpu takes PyTorch's CPU build, which spares Linux users several gigabytes of CUDA libraries.
+"""
+
+# Old Pythons must get as far as the version check, so this file keeps to the syntax of 3.6.
+import contextlib
+import csv
+import hashlib
+import importlib.util
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+PYTHONS = ("3.11", "3.12", "3.13", "3.14")  # those that the course and the pinned torch both support
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
+PYTHON = str(BIN / ("python.exe" if os.name == "nt" else "python"))
+STATE = VENV / "autograd-clinic.json"  # what is installed
+OURS = VENV / "made-by-start.py.txt"  # present only in a .venv that this script made, and so may remake
+
+
+def check_python() -> None:  # A SyntaxError here means Python 2. Run: python3 start.py
+    """Stop, with the remedy, on a Python or a machine that the course cannot be installed on."""
+    version = ".".join(map(str, sys.version_info[:2]))
+    if version not in PYTHONS:
+        sys.exit(
+            f"Autograd Clinic needs Python {PYTHONS[0]} to {PYTHONS[-1]}, and this is Python {version}.\n"
+            "Install one of those and start with it, as in: python3.13 start.py"
+        )
+    if not has_torch_wheel():
+        sys.exit(
+            f"PyTorch has no build for this Python ({platform.platform()}).\n"
+            "It needs 64-bit CPython on Linux with glibc 2.28 or later, on macOS 14 or later with Apple\n"
+            "silicon, or on x86-64 Windows. Use such a Python, or another machine."
+        )
+
+
+def has_torch_wheel() -> bool:
+    def at_least(version: str, *oldest: int) -> bool:
+        return tuple(int(part) for part in version.split(".") if part.isdigit()) >= oldest
+
+    if sys.maxsize < 2**32 or platform.python_implementation() != "CPython":
+        return False
+    if platform.system() == "Linux":
+        libc, version = platform.libc_ver()
+        return platform.machine() in ("x86_64", "aarch64") and libc == "glibc" and at_least(version, 2, 28)
+    if platform.system() == "Darwin":
+        return platform.machine() == "arm64" and at_least(platform.mac_ver()[0], 14)
+    return platform.system() == "Windows" and "AMD64" in sys.version
+
+
+def run(*command: str) -> int:
+    """Run a command in the checkout. After Ctrl-C, give it a moment to tidy up."""
+    process = subprocess.Popen(command, cwd=ROOT)
+    try:
+        return process.wait()
+    except KeyboardInterrupt:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(timeout=10)
+        raise
+    finally:
+        process.kill()  # does nothing to a process that has ended
+
+
+def read_state() -> dict:
+    try:
+        state = json.loads(STATE.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return state if isinstance(state, dict) else {}
+
+
+def save_state(**changes: object) -> None:
+    draft = STATE.with_suffix(".part")
+    draft.write_text(json.dumps({**read_state(), **changes}), encoding="utf-8")
+    draft.replace(STATE)
+
+
+def venv_works() -> bool:
+    if OURS.exists() and not STATE.exists():  # its making was interrupted
+        return False
+    probe = f"import pip, sys; sys.exit('%d.%d' % sys.version_info[:2] not in {PYTHONS})"
+    try:
+        return subprocess.run([PYTHON, "-I", "-c", probe], capture_output=True).returncode == 0
+    except OSError:
+        return False
+
+
+def make_venv() -> None:
+    if not OURS.exists() and os.path.lexists(VENV) and (not VENV.is_dir() or any(VENV.iterdir())):
+        sys.exit(
+            f"{VENV} holds no suitable Python with pip. This script did not make it, so leaves it alone.\n"
+            "Rename or delete it, and start again."
+        )
+    if not all(importlib.util.find_spec(module) for module in ("venv", "ensurepip")):
+        sys.exit(
+            "This Python cannot make environments: it lacks the venv or the ensurepip module.\n"
+            "On Debian and Ubuntu, run `sudo apt install python3-venv`, and start again."
+        )
+    print(f"Making {VENV}", flush=True)
+    VENV.mkdir(exist_ok=True)
+    OURS.write_text("start.py empties and remakes this folder if it breaks. Keep nothing of yours here.\n")
+    STATE.unlink(missing_ok=True)
+    for leftover in set(VENV.iterdir()) - {OURS}:
+        if leftover.is_dir() and not leftover.is_symlink():
+            shutil.rmtree(leftover)
+        else:
+            leftover.unlink()
+    # Inside .venv, sys.executable is one of the files that were just removed.
+    python = getattr(sys, "_base_executable", sys.executable)
+    made = subprocess.run([python, "-m", "venv", str(VENV)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if made.returncode != 0:
+        sys.exit(f"{made.stdout.decode(errors='replace')}\nCould not make .venv. Mend that and start again.")
+    save_state()
+
+
+def installed(name: str = "*") -> "list[Path]":
+    """The folders in which pip records each package in .venv."""
+    site = "Lib/site-packages" if os.name == "nt" else "lib/python*/site-packages"
+    return list(VENV.glob(f"{site}/{name}-*.dist-info"))
+
+
+def is_whole(package: Path) -> bool:
+    """Whether pip finished with this package: it writes INSTALLER, then its list of files, last of all."""
+    if not ((package / "INSTALLER").exists() and (package / "RECORD").exists()):
+        return False
+    with (package / "RECORD").open(encoding="utf-8", newline="") as record:
+        files = [row[0] for row in csv.reader(record) if row and not row[0].endswith(".pyc")]
+    return all((package.parent / file).exists() for file in files)
+
+
+def forget_half_installed() -> None:
+    """Make pip install again what a killed pip left half unpacked, which it would take for installed."""
+    for package in installed():
+        if not is_whole(package):
+            shutil.rmtree(package)
+
+
+def has_nvidia_gpu() -> bool:
+    return shutil.which("nvidia-smi") is not None or Path("/proc/driver/nvidia").exists()
+
+
+def offer_cpu_build() -> bool:
+    """Speak up before CUDA is downloaded to a machine that cannot use it. True means: take the CPU build."""
+    if platform.system() != "Linux" or has_nvidia_gpu() or installed("torch"):
+        return False
+    print(
+        "No NVIDIA GPU was found. On Linux, PyTorch's default build brings several gigabytes of CUDA\n"
+        "libraries that this machine cannot use. `python start.py --cpu` takes the small CPU build instead.",
+        flush=True,
+    )
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        return False
+    try:
+        return not input("Take the CPU build? [Y/n] ").strip().lower().startswith("n")
+    except EOFError:
+        return False
+
+
+def pip_install(*arguments: str, advice: str = "") -> None:
+    if run(PYTHON, "-m", "pip", "install", "-c", "constraints.txt", *arguments) != 0:
+        sys.exit(
+            "\nThe installation failed; pip's message is above. Check the network and the free disk space,\n"
+            f"then start again: it carries on where it stopped. {advice}"
+        )
+
+
+def fingerprint() -> str:
+    """Changes when the dependencies do, or when the checkout moves: the installation points at it."""
+    files = [(ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")]
+    return hashlib.sha256(b"\0".join([os.fsencode(ROOT), *files])).hexdigest()
+
+
+def set_up(extra: str, cpu: bool) -> None:
+    """Make sure that .venv holds the course with `extra`: "lab", or "dev", which includes it."""
+    if not venv_works():
+        make_venv()
+    state, wanted = read_state(), fingerprint()
+    have = state.get("extra") if state.get("fingerprint") == wanted and installed("autograd_clinic") else None
+    if have in (extra, "dev"):
+        return
+
+    cpu = cpu or bool(state.get("cpu")) or offer_cpu_build()
+    if state.get("installing"):
+        forget_half_installed()
+    print("Installing the course into .venv. The first time takes a few minutes.", flush=True)
+    save_state(installing=True, extra=have)
+    if cpu:
+        advice = "If PyTorch's CPU index cannot be reached, start without --cpu."
+        pip_install("--no-deps", "--index-url", CPU_INDEX, "torch", advice=advice)
+        save_state(cpu=True)  # so that a later update does not bring CUDA after all
+    pip_install("-e", f".[{extra}]")
+    save_state(installing=False, extra=extra, fingerprint=wanted)
+
+
+def test(options: "list[str]") -> int:
+    os.environ["CLINIC_OFFLINE"] = "1"
+    failed = []
+    for check in (["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], ["pytest", *options]):
+        print(f"\n$ {' '.join(check)}", flush=True)
+        if run(PYTHON, "-m", *check) != 0:
+            failed.append(" ".join(check))
+    print(f"\nFailed: {', '.join(failed)}" if failed else "\nEverything passed.")
+    return 1 if failed else 0
+
+
+def lab(options: "list[str]") -> int:
+    command = [str(BIN / "autograd-clinic"), "lab", str(ROOT / "my-notebooks"), *options]
+    if os.name == "nt":
+        return run(*command)
+    os.execv(command[0], command)  # JupyterLab takes over this process, and Ctrl-C with it
+
+
+def main(words: "list[str]") -> int:
+    if "-h" in words or "--help" in words:
+        print(__doc__)
+        return 0
+    check_python()
+    options = [word for word in words if word != "--cpu"]
+    testing = options[:1] == ["test"]
+    if options and not testing and not options[0].startswith("-"):
+        sys.exit(f"Unknown command {options[0]!r}.\n\n{__doc__}")
+    set_up("dev" if testing else "lab", cpu="--cpu" in words)
+    os.environ["PATH"] = str(BIN) + os.pathsep + os.environ.get("PATH", os.defpath)
+    return test(options[1:]) if testing else lab(options)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except KeyboardInterrupt:
+        print("\nStopped. Start again to carry on.", file=sys.stderr)
+        sys.exit(130)
+    except OSError as error:
+        sys.exit(f"Cannot start: {error}\nThe checkout must be complete, and in a folder you can write to.")
