@@ -1,0 +1,1 @@
+"""Graphs, charts, tables and widget panels."""

@@ -1,0 +1,1 @@
+"""One module per forum thread: flags in, measured outcome out. Nothing here draws."""
