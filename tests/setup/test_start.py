@@ -1,0 +1,212 @@
+"""start.py's decisions, in a throwaway checkout, with pip and venv replaced by recorders."""
+
+import ast
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+PIP = ("-m", "pip", "install", "-c", "constraints.txt")
+SITE = "Lib/site-packages" if os.name == "nt" else "lib/python3.11/site-packages"
+
+
+def add_package(start, name, files=("INSTALLER", "RECORD")):
+    folder = start.VENV / SITE / f"{name}-1.0.dist-info"
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        (folder / file).write_text(f"{folder.name}/INSTALLER,,\n")
+    return folder
+
+
+def load(checkout):
+    spec = importlib.util.spec_from_file_location("start", checkout / "start.py")
+    start = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(start)
+    start.commands, start.failing = [], set()
+
+    def run(python, *arguments):
+        start.commands.append(arguments)
+        if start.failing & set(arguments):
+            return 1
+        if "-e" in arguments:
+            add_package(start, "autograd_clinic")
+        return 0
+
+    start.run = run
+    start.has_nvidia_gpu = lambda: True
+    return start
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    def fake_python(command, **_):
+        python = Path(command[-1], "python") if "venv" in command else Path(command[0]).parents[1] / "python"
+        if "venv" in command:
+            python.touch()
+        return subprocess.CompletedProcess(command, 0 if python.exists() else 1)
+
+    monkeypatch.setattr(subprocess, "run", fake_python)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    (tmp_path / "checkout").mkdir()
+    for name in ("start.py", "pyproject.toml", "constraints.txt"):
+        shutil.copy(ROOT / name, tmp_path / "checkout")
+    return load(tmp_path / "checkout")
+
+
+@pytest.fixture
+def no_gpu(start, monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Linux")
+    start.has_nvidia_gpu = lambda: False
+
+
+def test_each_extra_is_installed_once(start):
+    for extra in ("lab", "lab", "dev", "lab", "dev"):
+        start.set_up(extra, cpu=False)
+    assert start.commands == [(*PIP, "-e", ".[lab]"), (*PIP, "-e", ".[dev]")]
+
+
+@pytest.mark.parametrize("name", ["pyproject.toml", "constraints.txt"])
+def test_changed_dependencies_are_installed(start, name):
+    start.set_up("lab", cpu=False)
+    (start.ROOT / name).write_text("# changed")
+    start.set_up("lab", cpu=False)
+    assert len(start.commands) == 2
+
+
+def test_a_moved_checkout_is_installed_again(start, tmp_path):
+    start.set_up("lab", cpu=False)
+    moved = load(start.ROOT.rename(tmp_path / "moved"))
+    moved.set_up("lab", cpu=False)
+    assert moved.commands == [(*PIP, "-e", ".[lab]")]
+
+
+def test_a_failed_install_of_the_test_tools_leaves_the_course_usable(start):
+    start.set_up("lab", cpu=False)
+    start.failing = {"pip"}
+    with pytest.raises(SystemExit, match="installation failed"):
+        start.set_up("dev", cpu=False)
+    start.set_up("lab", cpu=False)
+    assert len(start.commands) == 2
+
+
+def test_half_unpacked_packages_are_installed_again(start):
+    start.failing = {"pip"}
+    with pytest.raises(SystemExit):
+        start.set_up("lab", cpu=False)
+    whole, half = add_package(start, "numpy"), add_package(start, "torch", files=["METADATA", "RECORD"])
+    gutted = add_package(start, "tqdm")
+    (gutted / "RECORD").write_text("tqdm/__init__.py,,\n")
+    start.failing = set()
+    start.set_up("lab", cpu=False)
+    assert [whole.exists(), half.exists(), gutted.exists()] == [True, False, False]
+    assert len(start.commands) == 2
+
+
+@pytest.mark.parametrize("lost", ["python", "autograd-clinic.json"])
+def test_our_own_broken_venv_is_remade(start, lost):
+    start.set_up("lab", cpu=False)
+    leftover = add_package(start, "numpy")
+    (start.VENV / lost).unlink()
+    start.set_up("lab", cpu=False)
+    assert start.venv_works() and not leftover.exists()
+    assert len(start.commands) == 2
+
+
+def test_somebody_elses_folder_is_left_alone(start):
+    start.VENV.mkdir()
+    (start.VENV / "thesis.tex").write_text("mine")
+    with pytest.raises(SystemExit, match="Rename or delete"):
+        start.set_up("lab", cpu=False)
+    assert [path.name for path in start.VENV.iterdir()] == ["thesis.tex"]
+
+
+def test_cpu_takes_torch_from_the_cpu_index_and_is_remembered(start):
+    start.set_up("lab", cpu=True)
+    (start.ROOT / "constraints.txt").write_text("torch==3")
+    start.set_up("lab", cpu=False)
+    torch = (*PIP, "--no-deps", "--index-url", start.CPU_INDEX, "torch")
+    assert start.commands == [torch, (*PIP, "-e", ".[lab]")] * 2
+
+
+def test_an_unreachable_cpu_index_is_not_remembered(start):
+    start.failing = {"--index-url"}
+    with pytest.raises(SystemExit, match="without --cpu"):
+        start.set_up("lab", cpu=True)
+    start.set_up("lab", cpu=False)
+    assert start.commands[1:] == [(*PIP, "-e", ".[lab]")]
+
+
+def test_without_a_terminal_the_cuda_notice_does_not_wait(start, no_gpu, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    start.set_up("lab", cpu=False)
+    assert "python start.py --cpu" in capsys.readouterr().out
+    assert start.commands == [(*PIP, "-e", ".[lab]")]
+
+
+@pytest.mark.parametrize(("answer", "cpu"), [("", True), ("y", True), ("No", False)])
+def test_on_a_terminal_the_user_chooses_the_build(start, no_gpu, monkeypatch, answer, cpu):
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr("builtins.input", lambda prompt: answer)
+    start.set_up("lab", cpu=False)
+    assert (start.CPU_INDEX in start.commands[0]) == cpu
+
+
+@pytest.mark.parametrize("failing", [None, "check", "format", "mypy", "pytest"])
+def test_test_runs_every_check_offline_and_fails_if_any_does(start, failing):
+    start.failing = {failing}
+    del os.environ["CLINIC_OFFLINE"]
+    assert start.main(["test", "-k", "a or b"]) == (1 if failing else 0)
+    assert start.commands[1:] == [
+        ("-m", "ruff", "check", "."),
+        ("-m", "ruff", "format", "--check", "."),
+        ("-m", "mypy"),
+        ("-m", "pytest", "-k", "a or b"),
+    ]
+    assert os.environ["CLINIC_OFFLINE"] == "1"
+
+
+def test_a_mistyped_command_installs_nothing(start):
+    with pytest.raises(SystemExit, match="Unknown command 'tests'"):
+        start.main(["tests"])
+    assert not start.VENV.exists()
+
+
+@pytest.mark.parametrize("version", [(3, 6), (3, 10), (3, 15)])
+def test_an_unsuitable_python_gets_a_plain_message(start, monkeypatch, version):
+    ast.parse((ROOT / "start.py").read_text(), feature_version=(3, 6))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"needs Python 3\.11 to 3\.14"):
+        patch.setattr(sys, "version_info", version)
+        start.main([])
+
+
+def test_a_python_without_ensurepip_gets_the_remedy(start, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ensurepip", None)
+    with pytest.raises(SystemExit, match="python3-venv"):
+        start.main([])
+    assert not start.VENV.exists()
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "libc", "macos", "supported"),
+    [
+        ("Linux", "aarch64", ("glibc", "2.28"), "", True),
+        ("Linux", "x86_64", ("glibc", "2.17"), "", False),
+        ("Linux", "x86_64", ("", ""), "", False),
+        ("Darwin", "arm64", ("", ""), "14.0", True),
+        ("Darwin", "arm64", ("", ""), "13.6.1", False),
+        ("Darwin", "x86_64", ("", ""), "15.1", False),
+    ],
+)
+def test_platforms_without_a_torch_wheel_are_known(
+    start, monkeypatch, system, machine, libc, macos, supported
+):
+    facts = {"system": system, "machine": machine, "libc_ver": libc, "mac_ver": (macos,)}
+    for name, value in facts.items():
+        monkeypatch.setattr(f"platform.{name}", lambda value=value: value)
+    assert start.has_torch_wheel() == supported
