@@ -1,0 +1,75 @@
+"""The controls of a panel, using only what ipywidgets 7.7 and 8 have in common."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+_PILL = "display:inline-block;padding:4px 12px;margin-right:3px;background:#eee"
+
+
+@dataclass(frozen=True)
+class Toggle:
+    name: str
+    label: str
+    default: bool = False
+
+    @property
+    def values(self) -> list[Any]:
+        return [False, True]
+
+    def widget(self) -> widgets.ValueWidget:
+        layout = widgets.Layout(width="auto", margin="2px 18px 2px 2px")
+        return widgets.Checkbox(self.default, description=self.label, indent=False, layout=layout)
+
+    def picture(self) -> str:
+        checked = " checked" * self.default
+        return f'<label style="margin-right:18px"><input type="checkbox"{checked}> {escape(self.label)}</label>'
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    options: Mapping[str, Any]  # label -> value
+    default: Any
+
+    @property
+    def values(self) -> list[Any]:
+        return list(self.options.values())
+
+    def widget(self) -> widgets.ValueWidget:
+        buttons = widgets.ToggleButtons(options=list(self.options.items()), style={"button_width": "auto"})
+        buttons.index = self.values.index(self.default)  # the value itself may be None
+        return buttons
+
+    def picture(self) -> str:
+        chosen = ";background:#bdbdbd;font-weight:bold"
+        return "".join(
+            f'<span style="{_PILL}{chosen * (value == self.default)}">{escape(label)}</span>'
+            for label, value in self.options.items()
+        )
+
+
+@dataclass(frozen=True)
+class Slider:
+    name: str
+    stops: Sequence[float]
+    default: float
+
+    @property
+    def values(self) -> list[Any]:
+        """The ends and the default."""
+        return sorted({self.stops[0], self.default, self.stops[-1]})
+
+    def widget(self) -> widgets.ValueWidget:
+        options = [(f"{stop:g}", stop) for stop in self.stops]
+        return widgets.SelectionSlider(options=options, value=self.default, continuous_update=False)
+
+    def picture(self) -> str:
+        position = list(self.stops).index(self.default)
+        return f'<input type="range" max="{len(self.stops) - 1}" value="{position}"> {self.default:g}'
+
+
+Control = Toggle | Choice | Slider
