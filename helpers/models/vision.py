@@ -55,14 +55,15 @@ class Backbone(nn.Module):
 
 
 class Neck(nn.Module):
-    """Averages each feature map over its pixels, and mixes the four results."""
+    """Shrinks each feature map to 2 x 2 pixels, and mixes the four results."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.mix = nn.Linear(16 + 16 + 32 + 32, 64)
+        self.mix = nn.Linear((16 + 16 + 32 + 32) * 4, 32)
 
     def forward(self, *maps: Tensor) -> Tensor:
-        return self.mix(torch.cat([features.mean((2, 3)) for features in maps], dim=1)).relu()
+        small = [nn.functional.avg_pool2d(features, features.shape[-1] // 2) for features in maps]
+        return self.mix(torch.cat(small, dim=1).flatten(1)).relu()
 
 
 class PyramidNet(nn.Module):
@@ -72,7 +73,7 @@ class PyramidNet(nn.Module):
         super().__init__()
         self.backbone = Backbone()
         self.neck = Neck()
-        self.head = nn.Linear(64, 10)
+        self.head = nn.Linear(32, 10)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.neck(*self.backbone(images)))

@@ -11,6 +11,7 @@ import torch
 from IPython.display import display
 
 from .. import markup
+from ..graph import Graph
 from ..notes import shorten
 from .controls import Control
 from .turns import TURN, take_turns_with_cells
@@ -36,6 +37,10 @@ class View:
             f"{markup.box(self.verdict, tone=self.tone, verbatim=shorten(self.error))}"
             f'<div style="display:flex;flex-wrap:wrap;gap:12px;align-items:flex-start">{columns}</div></div>'
         )
+
+
+def graph_html(graph: Graph) -> str:
+    return markup.image(graph.svg.encode(), "image/svg+xml", repr(graph))
 
 
 class Panel:
