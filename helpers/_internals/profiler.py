@@ -72,6 +72,12 @@ def record() -> Iterator[Recording]:
         _check()
         with _record() as recording:
             yield recording
+            interrupted = not torch.autograd._profiler_enabled()
+        if interrupted:
+            raise RuntimeError(
+                "Another profiler ran inside this track_memory block and took its events, since PyTorch "
+                "runs one profiler at a time. Move the other profiler out of the block."
+            )
 
 
 @contextmanager
@@ -83,31 +89,52 @@ def _record() -> Iterator[Recording]:
 
 
 def _flatten(roots: list[Any], notes: list[object]) -> list[Event]:
+    """Walk the profiler's tree. Each attribute of a raw event is a slow call, so read only those needed."""
     events: list[Event] = []
-    pending = [(root, Scope()) for root in reversed(roots)]
+    pending = [(iter(roots), Scope())]
     while pending:
-        raw, scope = pending.pop()
-        name, time, fields = raw.name, raw.start_time_ns, raw.extra_fields
-        if name == "[memory]":
-            events.append(Event(time, "memory", Memory(fields.device, fields.ptr, fields.alloc_size), scope))
-        elif name.startswith(_NOTE):
-            events.append(Event(time, "note", notes[int(name.removeprefix(_NOTE))], scope))
-        elif name.startswith(_NODE):
-            scope = Scope(nodes=(*scope.nodes, fields.sequence_number))
-            events.append(Event(time, "node", None, scope))
-        elif name.startswith("Optimizer.step#"):
-            scope = scope._replace(optimizer=True)
-            events.append(Event(time, "optimizer", None, scope))
+        siblings, outer = pending[-1]
+        for raw in siblings:
+            name = raw.name
+            if name == "[memory]":
+                fields = raw.extra_fields
+                memory = Memory(fields.device, fields.ptr, fields.alloc_size)
+                events.append(Event(raw.start_time_ns, "memory", memory, outer))
+                continue
+            is_aten = name.startswith("aten::")
+            # Below an operation that runs with gradients off, only the allocations matter.
+            plain = is_aten and outer.operation and not outer.differentiable
+            scope = outer if plain else _read(raw, name, is_aten, outer, notes, events)
+            if children := raw.children:
+                pending.append((iter(children), scope))
+                break
         else:
-            sequence = getattr(fields, "sequence_number", -1)
-            if not scope.operation and name.startswith("aten::"):
-                scope = Scope(time, sequence >= 0, scope.nodes, scope.optimizer)
-            if sequence >= 0 and sequence not in scope.nodes[-1:]:
-                events.append(Event(time, "operation", sequence, scope))
-        pending.extend((child, scope) for child in reversed(raw.children))
+            pending.pop()
     if len({root.start_tid for root in roots}) > 1:  # on CUDA, backward has a thread of its own
         events.sort(key=lambda event: event.nanoseconds)
     return events
+
+
+def _read(
+    raw: Any, name: str, is_aten: bool, scope: Scope, notes: list[object], events: list[Event]
+) -> Scope:
+    """Add what `raw` says to `events`, and return the scope of its children."""
+    time = raw.start_time_ns
+    if name.startswith(_NOTE):
+        events.append(Event(time, "note", notes[int(name.removeprefix(_NOTE))], scope))
+    elif name.startswith(_NODE):
+        scope = Scope(nodes=(*scope.nodes, raw.extra_fields.sequence_number))
+        events.append(Event(time, "node", None, scope))
+    elif name.startswith("Optimizer.step#"):
+        scope = scope._replace(optimizer=True)
+        events.append(Event(time, "optimizer", None, scope))
+    else:
+        sequence = getattr(raw.extra_fields, "sequence_number", -1)
+        if is_aten and not scope.operation:
+            scope = Scope(time, sequence >= 0, scope.nodes, scope.optimizer)
+        if sequence >= 0 and sequence not in scope.nodes[-1:]:
+            events.append(Event(time, "operation", sequence, scope))
+    return scope
 
 
 @contextmanager
@@ -125,7 +152,7 @@ def _quiet() -> Iterator[None]:
 
 @cache
 def _native_log_level() -> ctypes.c_int | None:
-    """The variable behind TORCH_CPP_LOG_LEVEL, which PyTorch reads only at import and offers no setter for."""
+    """The variable behind TORCH_CPP_LOG_LEVEL, which PyTorch reads only at import. It has no setter."""
     folder = Path(torch.__file__).parent / "lib"
     for library, symbol in (
         ("libc10.so", "FLAGS_caffe2_log_level"),

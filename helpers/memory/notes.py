@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.overrides import TorchFunctionMode
 
 from .._internals.profiler import Recording, is_innermost
+from .._internals.storages import storages
 from .._source import Line, running_line
 from .trace import GRADIENTS, OPTIMIZER_STATE, PARAMETERS
 
@@ -51,21 +52,6 @@ class Existing(NamedTuple):
 
 class Released(NamedTuple):
     owned: Owned
-
-
-def _storages(value: object) -> Iterator[torch.UntypedStorage]:
-    """The storages behind a tensor, or behind the tensors in a container."""
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _storages(item)
-    elif not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
-        return
-    elif value.is_sparse:
-        yield from _storages([value._indices(), value._values()])
-    elif hasattr(value, "__tensor_flatten__"):  # a wrapper around other tensors, such as DTensor
-        yield from _storages([getattr(value, name) for name in value.__tensor_flatten__()[0]])
-    elif value.layout == torch.strided:
-        yield value.untyped_storage()
 
 
 class Annotator(TorchFunctionMode):
@@ -189,7 +175,7 @@ class Annotator(TorchFunctionMode):
         """Each storage once, however many tied weights or views share it."""
         seen = set()
         for value, category, module in tensors:
-            for storage in _storages(value):
+            for storage in storages(value):
                 if storage.nbytes() and (key := (storage.device, storage.data_ptr())) not in seen:
                     seen.add(key)
                     yield storage, Owned(*key, storage.nbytes(), category, module)

@@ -1,5 +1,6 @@
 """`track_memory`: starts the recording, and turns it into a trace."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,9 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .._internals.profiler import Event, record
+from .._internals.profiler import Event, Recording, record
 from .ledger import read_events
-from .notes import Annotator
+from .notes import Annotator, Enter
 from .trace import Trace
 
 
@@ -54,6 +55,7 @@ def track_memory(
         with Annotator(recording, model, optimizer, synchronize, max_operations).watching():
             yield trace
             synchronize()
+    _warn_of_unseen_modules(recording)
     measured = read_events(recording.events, chosen or _device_used(recording.events))
     if measured.device.type == "cuda":
         measured = measured._replace(
@@ -61,6 +63,17 @@ def track_memory(
             cuda_reserved_peak=torch.cuda.max_memory_reserved(measured.device),
         )
     trace._measurement = measured
+
+
+def _warn_of_unseen_modules(recording: Recording) -> None:
+    """Hooks fire on every thread, but the profiler follows only the block's own and autograd's."""
+    seen = {id(event.value) for event in recording.events if event.kind == "note"}
+    if unseen := [note for note in recording.notes if isinstance(note, Enter) and id(note) not in seen]:
+        warnings.warn(
+            f"{unseen[0].module} ran on another thread, whose memory track_memory cannot see and has not "
+            "counted. Put the `with track_memory(...)` block on the thread that runs the model.",
+            stacklevel=4,
+        )
 
 
 def _choose_device(model: nn.Module | None, device: torch.device | str | None) -> torch.device | None:

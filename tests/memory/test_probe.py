@@ -243,6 +243,24 @@ def test_refuses_inside_another_profiler_and_leaves_it_whole():
         pass
 
 
+def test_a_profiler_inside_the_block_is_an_error_not_a_peak_of_zero():
+    with pytest.raises(RuntimeError, match="Move the other profiler"), track_memory():
+        with torch.autograd.profiler.profile():
+            torch.ones(3)
+        torch.ones(3)
+    with track_memory() as trace:
+        torch.empty(16)
+    assert trace.peak == 64
+
+
+def test_a_model_on_the_users_own_thread_is_reported_as_uncounted():
+    thread = threading.Thread(target=nn.Linear(4, 4), args=[torch.ones(4)])
+    with pytest.warns(UserWarning, match="Linear ran on another thread") as caught, track_memory():
+        thread.start()
+        thread.join()
+    assert caught[0].filename == __file__
+
+
 def test_refuses_a_run_past_its_limit():
     with pytest.raises(RuntimeError, match="max_operations"), track_memory(max_operations=10):
         for _ in range(11):
