@@ -1,0 +1,164 @@
+"""The summary: one box per stage or layer, holding the operations that ran with its parameters."""
+
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+from ..._internals.autograd import Region
+from .operations import count_tags, leaf_box, loss_box
+from .parts import Part, split_into_parts
+from .picture import Box, Frame, Kind, Picture, count_text
+from .survey import Survey
+from .wiring import arrows
+
+_STATES = {  # in order of urgency
+    Kind.CUT_OFF: "cut off",
+    Kind.UNSURE: "may be inside",
+    Kind.PARAMETER: "gets gradients",
+    Kind.FROZEN: "frozen",
+}
+_MAX_INPUTS = 3
+
+
+def draw_modules(survey: Survey) -> Picture:
+    return _Summary(survey).picture
+
+
+class _Summary:
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self.picture = Picture(is_summary=True)
+        self.owner: dict[int, Box] = {}  # node -> the box that holds it
+        self.entry: dict[
+            int, Box
+        ] = {}  # a reentrant checkpoint is entered at its first box, left at its last
+        self.runs = Counter(leaf for used in survey.uses.values() for leaf in used)
+        self.inside = {region: survey.inside(region) for region in survey.regions}
+        self.runs.update(leaf for region in self.inside if region.reentrant for leaf in self.inside[region])
+        self.inputs = self.add_inputs()
+        self.parts = {
+            self.picture.add(self.part_box(part)): part for part in split_into_parts(survey.parameters)
+        }
+        self.box_of = {leaf: box for box, part in self.parts.items() for leaf in part.leaves}
+        self.arrows = arrows(survey.nodes)
+        self.place_operations()
+        self.add_frames()
+        self.add_arrows()
+
+    def add_inputs(self) -> list[Box]:
+        leaves = [leaf for leaf in self.survey.leaves.values() if not leaf.is_parameter]
+        if len(leaves) > _MAX_INPUTS:
+            boxes = [self.picture.add(Box(Kind.INPUT, count_text(len(leaves), "input")))] * len(leaves)
+        else:
+            boxes = [self.picture.add(leaf_box(leaf)) for leaf in leaves]
+        self.input_of = dict(zip(leaves, boxes, strict=True))
+        self.owner |= {leaf.position: box for leaf, box in self.input_of.items() if leaf.position is not None}
+        return list(dict.fromkeys(boxes))
+
+    def part_box(self, part: Part) -> Box:
+        counts = Counter(leaf.kind for leaf in part.leaves)
+        kind = next(kind for kind in _STATES if counts[kind])
+        note = _STATES[kind]
+        if len(counts) > 1:
+            shown = Kind.FROZEN if kind is Kind.PARAMETER else kind
+            note = f"{counts[shown]} of {len(part.leaves)} parameters {_STATES[shown]}"
+        elif kind is Kind.CUT_OFF:
+            note = "cut off: gets no gradient"
+        if kind is Kind.PARAMETER and (runs := min(self.runs[leaf] for leaf in part.leaves)) > 1:
+            note += f" · ran {runs:,} times"
+        unnamed = len(part.leaves) > 1 and part.leaves[0].name == part.leaves[1].name
+        return Box(kind, count_text(len(part.leaves), "parameter") if unnamed else part.name, note)
+
+    def boxes_in(self, region: Region) -> list[Box]:
+        return list(dict.fromkeys(self.box_of[leaf] for leaf in self.inside[region]))
+
+    def place_operations(self) -> None:
+        """An operation goes with its parameters. One that has none goes with its neighbours."""
+        survey, owner = self.survey, self.owner
+        owner |= {index: self.box_of[used[0]] for index, used in (survey.weights | survey.uses).items()}
+        for region, (index, *_) in survey.regions.items():
+            if region.reentrant and (boxes := self.boxes_in(region)):
+                self.entry[index], owner[index] = boxes[0], boxes[-1]
+        children = defaultdict(list)
+        for tail, head in self.arrows:
+            children[tail].append(head)
+        ahead: dict[int, Box] = {}  # node -> the next part that its result goes into
+        for index in reversed(survey.operations):
+            for child in sorted(children[index]):
+                if box := self.entry.get(child) or owner.get(child) or ahead.get(child):
+                    ahead[index] = box
+                    break
+
+        in_region = {index for members in survey.regions.values() for index in members}
+        rest: list[int] = []
+        feeds: set[tuple[Box, Box]] = set()
+        for index in survey.operations:
+            node = survey.nodes[index]
+            sources = [owner[parent] for parent in sorted(node.parents) if parent in owner]
+            if index not in owner:
+                last = sources[-1] if len(sources) == len(node.parents) and sources else None
+                residual = node.name.startswith("Add") and all(
+                    (box, last) in feeds for box in sources if box is not last
+                )
+                follows = last in self.parts and (len(set(sources)) == 1 or residual)
+                if last and follows and (index in ahead or index in in_region):
+                    owner[index] = last
+                elif index in ahead:
+                    owner[index] = ahead[index]
+                else:
+                    rest.append(index)
+                    continue
+            feeds.update((box, owner[index]) for box in sources)
+        if rest:
+            names = Counter(survey.nodes[index].name.partition("Backward")[0] for index in rest)
+            listed = [name if count == 1 else f"{name} ×{count:,}" for name, count in names.items()]
+            title = ", ".join(listed if len(listed) <= 3 else [*listed[:2], "…", listed[-1]])
+            box = self.picture.add(Box(Kind.OPERATION, title, count_text(len(rest), "operation")))
+            owner |= dict.fromkeys(rest, box)
+
+        saved = defaultdict(list)
+        for index in survey.operations:
+            saved[owner[index]] += survey.nodes[index].saved
+        for box, items in saved.items():
+            box.tags = count_tags(items)
+
+    def add_frames(self) -> None:
+        """One frame per checkpoint. Checkpoints that share a box share a frame."""
+        groups: list[tuple[set[Box], list[Region]]] = []
+        for region, members in self.survey.regions.items():
+            boxes, regions = set(self.boxes_in(region)) or {self.owner[members[-1]]}, [region]
+            for group in [group for group in groups if group[0] & boxes]:
+                groups.remove(group)
+                boxes, regions = boxes | group[0], group[1] + regions
+            groups.append((boxes, regions))
+        for boxes, regions in groups:
+            reentrant = all(region.reentrant for region in regions)
+            title = "reentrant checkpoint" if reentrant else "checkpoint"
+            covered = {leaf for region in regions for leaf in self.inside[region]}
+            whole = covered and all(
+                covered.issuperset(self.parts[box].leaves) for box in boxes if box in self.parts
+            )
+            if len(regions) > 1:
+                title = count_text(len(regions), title)
+            tags = count_tags([saved for region in regions for saved in region.inputs], "input")
+            ordered = [box for box in self.picture.boxes if box in boxes]
+            self.picture.frames.append(Frame(title if whole else f"{title} within", ordered, tags, reentrant))
+
+    def add_arrows(self) -> None:
+        survey, picture, owner = self.survey, self.picture, self.owner
+        for tail, head in self.arrows:
+            picture.connect(owner[tail], self.entry.get(head, owner[head]))
+        for leaf, box in self.input_of.items():
+            if not leaf.tensor.requires_grad:
+                for index in survey.readers(leaf):
+                    picture.connect(box, self.entry.get(index, owner[index]), "value")
+        ends = []
+        if id(survey.loss) not in survey.leaves:
+            ends = [picture.add(loss_box(survey))]
+            if survey.nodes:
+                picture.connect(owner[len(survey.nodes) - 1], ends[0])
+        # Boxes that the graph does not place stand in the order in which the model declares them.
+        placed = {box for pair in picture.arrows for box in pair}
+        closed = {box: frame for frame in picture.frames if frame.closed for box in frame.boxes}
+        for upper, lower in pairwise([*self.inputs, *self.parts, *ends]):
+            if not {upper, lower} <= placed or closed.get(upper, upper) is closed.get(lower):
+                picture.connect(upper, lower, "hidden")

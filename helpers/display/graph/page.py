@@ -1,0 +1,121 @@
+"""Puts one or more pictures on a white page, with titles above and one legend below."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from . import shapes
+from .layout import Arrow, lay_out
+from .picture import Kind, Picture
+
+_MARGIN, _GAP, _ROW = 12, 28, 18
+_MIN_WIDTH, _SUMMARY_BOX_WIDTH = 300, 220
+_EXPLAINED = [kind for kind in Kind if kind not in (Kind.OPERATION, Kind.INPUT, Kind.LOSS)]
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One finished picture."""
+
+    body: str
+    width: float
+    height: float
+    kinds: frozenset[Kind]
+    has_value_arrows: bool
+    title: str | None
+    note: str
+    description: str
+
+
+def render(picture: Picture, title: str | None, note: str, description: str) -> Panel:
+    sizes = {box: shapes.box_size(box, picture.is_summary) for box in picture.boxes}
+    for frame in picture.frames:
+        width, height = sizes[frame.boxes[0]]
+        sizes[frame.boxes[0]] = max(width, shapes.frame_width(frame)), height
+    if picture.is_summary and len(sizes) > 1:
+        widest = max(_SUMMARY_BOX_WIDTH, *(width for width, _ in sizes.values()))
+        layout = lay_out(picture, {box: (widest, height) for box, (_, height) in sizes.items()})
+        if layout.width > 2 * widest:  # boxes stand side by side, so each takes only what it needs
+            layout = lay_out(picture, sizes)
+    else:
+        layout = lay_out(picture, sizes)
+    body = [
+        *(shapes.rectangle(Kind.REGION, place) for place in layout.frames.values()),
+        *map(shapes.draw_arrow, layout.arrows),
+        *(shapes.draw_box(box, place, picture.is_summary) for box, place in layout.boxes.items()),
+        *(shapes.draw_frame_heading(frame, place) for frame, place in layout.frames.items()),
+    ]
+    kinds, dotted = frozenset(picture.kinds()), "value" in picture.arrows.values()
+    return Panel("\n".join(body), layout.width, layout.height, kinds, dotted, title, note, description)
+
+
+def compose(panels: Sequence[Panel]) -> str:
+    """A standalone SVG document."""
+    widths = [max(panel.width, _MIN_WIDTH if len(panels) == 1 else 200) for panel in panels]
+    titles = [_wrap(panel.title or "", width, 13) for panel, width in zip(panels, widths, strict=True)]
+    notes = [_wrap(panel.note, width, 11) for panel, width in zip(panels, widths, strict=True)]
+    top = _MARGIN + 6 + _ROW * max(map(len, titles))
+    bottom = top + max(panel.height + 15 * len(note) for panel, note in zip(panels, notes, strict=True)) + 12
+    drawn, x = [], float(_MARGIN)
+    for panel, width, title, note in zip(panels, widths, titles, notes, strict=True):
+        if drawn:
+            drawn.append(f'<path d="M{x - _GAP / 2:.1f} {_MARGIN}V{bottom:.1f}" stroke="#DDDDDD"/>')
+        drawn += [
+            shapes.text(x, _MARGIN + 11 + _ROW * row, line, 13, bold=True) for row, line in enumerate(title)
+        ]
+        drawn.append(f'<g transform="translate({x + (width - panel.width) / 2:.1f} {top})">{panel.body}</g>')
+        drawn += [shapes.text(x, top + panel.height + 17 + 15 * row, line) for row, line in enumerate(note)]
+        x += width + _GAP
+    width = round(x - _GAP + _MARGIN)
+    legend, height = _legend(panels, bottom, width)
+    name = " | ".join(panel.title or "Autograd graph" for panel in panels)
+    description = " ".join(
+        f"{panel.title}: {panel.description}" if panel.title else panel.description for panel in panels
+    )
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+            f'viewBox="0 0 {width} {height}" role="img" font-family="Helvetica, Arial, sans-serif" '
+            'style="max-width:100%;height:auto">',
+            f"<title>{shapes.plain(name)}</title><desc>{shapes.plain(description)}</desc>",
+            f'<rect width="{width}" height="{height}" fill="#FFFFFF"/>',
+            *drawn,
+            f'<g class="legend">{legend}</g></svg>',
+        ]
+    )
+
+
+def _wrap(words: str, width: float, size: int) -> list[str]:
+    def fits(line: str) -> bool:
+        return shapes.text_width(line, size, bold=size > 11) <= width
+
+    lines: list[str] = []
+    for word in words.split():
+        if lines and fits(f"{lines[-1]} {word}"):
+            lines[-1] += f" {word}"
+        else:
+            step = len(word) if fits(word) else int(width / size / 1.1)
+            lines += [word[start : start + step] for start in range(0, len(word), step)]
+    return lines
+
+
+def _legend(panels: Sequence[Panel], top: float, width: int) -> tuple[str, int]:
+    """The key to the looks that these panels use, and the height of the page down to its end."""
+    entries: list[tuple[Kind | None, str]] = [
+        (kind, kind.value) for kind in _EXPLAINED if any(kind in panel.kinds for panel in panels)
+    ]
+    if any(panel.has_value_arrows for panel in panels):
+        entries.append((None, "used, but no gradient comes back"))
+    drawn = [f'<path d="M{_MARGIN} {top:.1f}H{width - _MARGIN}" stroke="#DDDDDD"/>'] if entries else []
+    x, y = float(_MARGIN), top + 8
+    for kind, words in entries:
+        needed = 25 + shapes.text_width(words)
+        if x + needed > width - _MARGIN:
+            x, y = _MARGIN, y + _ROW
+        if kind is None:
+            curve = [(x + step, y + 6) for step in (0, 4, 8, 13)]
+            drawn.append(shapes.draw_arrow(Arrow("value", curve, (x + 20, y + 6))))
+        else:
+            drawn.append(shapes.rectangle(kind, (x, y, 20, 12)))
+        drawn.append(shapes.text(x + 25, y + 10, words))
+        x += needed + 10
+    return "".join(drawn), round(y + 20 if entries else top)
