@@ -8,6 +8,7 @@ from .display.notes import expect_error, expect_warning, table
 from .display.panels.backbone import checkpoint_panel, training_panel
 from .models import Encoder, PyramidNet, conv_chain, sentiment_batch
 from .scenarios.gradients import gradient_error, gradients, has_gradient, same_gradients
+from .scenarios.timing import milliseconds
 
 MiB = 2**20
 
@@ -25,6 +26,7 @@ __all__ = [
     "gradient_error",
     "gradients",
     "has_gradient",
+    "milliseconds",
     "plot_curves",
     "plot_memory",
     "prepare",

@@ -32,6 +32,9 @@ class Chart:
     def html(self) -> str:
         return markup.image(self.png, "image/png", self.alt, self.width)
 
+    def _repr_html_(self) -> str:  # JupyterLab gives a bare PNG no alt text
+        return self.html()
+
     def _repr_png_(self) -> tuple[bytes, dict[str, Any]]:
         return self.png, {"width": self.width, "alt": self.alt}
 

@@ -44,7 +44,9 @@ def plot_memory(
         legend_rows=2 if narrow else 1,
     )
     highest = max(1, against[1] if against else 0, *(trace.total_peak for trace in named.values()))
-    unit, scale = next(u for u in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("B", 1)) if highest >= u[1])
+    unit, scale = next(
+        u for u in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("B", 1)) if highest >= u[1]
+    )
     legend: dict[str, Any] = {}
     for axes, (name, trace) in zip(frame.axes, named.items(), strict=True):
         legend |= _draw(axes, trace, scale)
@@ -83,8 +85,12 @@ def _draw(axes: Axes, trace: Trace, scale: int) -> dict[str, Any]:
     for name, start, stop in trace.phases if len(trace.phases) <= 40 else []:
         room = 1000 * (stop - start) / end * pixels
         axes.axvline(1000 * start, color=GREY, linewidth=0.6, linestyle=":")
-        text = name if room > 6.3 * len(name) else name[:3] + "." if room > 22 else name[0] if room > 7 else ""
-        axes.text(500 * (start + stop), 0.995, text, transform=across, ha="center", va="top", size=8, color="#555")
+        text = (
+            name if room > 6.3 * len(name) else name[:3] + "." if room > 22 else name[0] if room > 7 else ""
+        )
+        axes.text(
+            500 * (start + stop), 0.995, text, transform=across, ha="center", va="top", size=8, color="#555"
+        )
     at = tops[-1].argmax()
     side = "right" if times[at] > end / 2 else "left"
     axes.plot(times[at], tops[-1, at], "v", color=INK, markersize=4)

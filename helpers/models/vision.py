@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     # GroupNorm keeps no running statistics, so running it twice has no side effect.
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.GroupNorm(4, outputs))
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.GroupNorm(4, outputs)
+    )
 
 
 def conv_chain(depth: int, width: int = 16) -> nn.Sequential:
@@ -17,7 +19,9 @@ def conv_chain(depth: int, width: int = 16) -> nn.Sequential:
         OrderedDict(
             (
                 f"block{index + 1}",
-                nn.Sequential(*_conv(width if index else 3, width), nn.ReLU(), *_conv(width, width), nn.ReLU()),
+                nn.Sequential(
+                    *_conv(width if index else 3, width), nn.ReLU(), *_conv(width, width), nn.ReLU()
+                ),
             )
             for index in range(depth)
         )

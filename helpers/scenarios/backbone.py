@@ -47,7 +47,9 @@ class Settings:
             call = f"{stage}({given})"
             if self.use_reentrant is not None:
                 call = f"checkpoint({stage}, {given}, use_reentrant={self.use_reentrant})"
-            lines.append(f"map{number} = {call}" + ".detach()" * (self.method == "detach" and stage in self.frozen))
+            lines.append(
+                f"map{number} = {call}" + ".detach()" * (self.method == "detach" and stage in self.frozen)
+            )
         return "\n".join(lines)
 
     def forward(self, model: PyramidNet, images: Tensor) -> Tensor:

@@ -12,12 +12,15 @@ from ..._device import lesson_device
 from ..._text import device_text, size_text
 from ...memory import track_memory
 from ...models import Encoder, PyramidNet, sentiment_batch
+from ...scenarios.backbone import Settings
 from ...scenarios.gradients import Gradients, gradients, within
 from .marking import Wrong, check, require_gradients, require_output
 
 Forward = Callable[[Any, Tensor], Tensor]
 
-_CUT_OFF = "A reentrant checkpoint whose input needs no gradient cuts off all that is in it, and so does `no_grad`."
+_CUT_OFF = (
+    "A reentrant checkpoint whose input needs no gradient cuts off all that is in it, and so does `no_grad`."
+)
 _CUT_PATH = "One of the paths from the loss to those parameters is cut: look for `detach` and `no_grad`."
 
 
@@ -39,6 +42,15 @@ def _images() -> tuple[Tensor, Tensor]:
     return torch.randn(32, 3, 32, 32).to(lesson_device()), torch.randint(10, (32,)).to(lesson_device())
 
 
+def _pyramid_target() -> float:
+    """70%, unless cuDNN's workspace is so large that a checkpoint on each stage cannot reach that."""
+    model = PyramidNet().to(lesson_device())
+    _, _, peak, plain_peak = _compare(
+        Settings(use_reentrant=False).forward, model, deepcopy(model), *_images()
+    )
+    return max(0.7, 1.05 * peak / plain_peak)
+
+
 def _require_saving(peak: int, plain_peak: int, most: float, advice: str) -> str:
     figures = (
         f"the peak on {device_text(lesson_device())} is {size_text(peak)}, "
@@ -56,7 +68,7 @@ def check_lean_forward(forward: Forward) -> str:
     found, right, peak, plain_peak = _compare(forward, model, deepcopy(model), *_images())
     require_gradients(found, right, if_missing=_CUT_OFF, if_wrong=_CUT_PATH)
     advice = "A replay rebuilds a whole segment at once, so the segments must be small."
-    return _require_saving(peak, plain_peak, 0.7, advice)
+    return _require_saving(peak, plain_peak, _pyramid_target(), advice)
 
 
 @check
@@ -73,7 +85,9 @@ def check_frozen_forward(forward: Forward) -> str:
         )
     advice = "`stage1` needs the gradient that comes back through `stage2`; `no_grad` and `detach` block it."
     require_gradients(found, right, if_missing=_CUT_OFF, if_wrong=advice)
-    return "`stage2` is frozen. " + _require_saving(peak, plain_peak, 0.7, "Checkpoint each stage as well.")
+    return "`stage2` is frozen. " + _require_saving(
+        peak, plain_peak, _pyramid_target(), "Checkpoint each stage as well."
+    )
 
 
 @check

@@ -79,7 +79,9 @@ def require_output(found: object, expected: torch.Tensor, what: str = "logits") 
     if found.shape != expected.shape:
         raise Wrong(f"Your result has shape {list(found.shape)}; the {what} have {list(expected.shape)}.")
     if not torch.allclose(found, expected, rtol=1e-3, atol=1e-4):
-        raise Wrong(f"Your {what} differ from the plain model's. Compare the two forward passes, line by line.")
+        raise Wrong(
+            f"Your {what} differ from the plain model's. Compare the two forward passes, line by line."
+        )
     return found
 
 
@@ -89,4 +91,6 @@ def require_gradients(found: Gradients, reference: Gradients, *, if_missing: str
         owners = list(dict.fromkeys(".".join(name.split(".")[:-1][:2]) or name for name in missing))
         raise Wrong(f"No gradient reaches {list_text([f'`{owner}`' for owner in owners])}. {if_missing}")
     if not same_gradients(found, reference):
-        raise Wrong(f"The gradients are off by {gradient_error(found, reference):.1%} of their size. {if_wrong}")
+        raise Wrong(
+            f"The gradients are off by {gradient_error(found, reference):.1%} of their size. {if_wrong}"
+        )

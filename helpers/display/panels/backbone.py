@@ -108,7 +108,9 @@ def training_panel(data: Cifar10) -> Panel:
                 raise
             return View(_EMPTY_REPLAY, "bad", [code], error=str(error))
         if steps not in plain:
-            plain[steps] = backbone.train(Settings(), data.train, steps, device, lambda d: progress(0.5 + d / 2))
+            plain[steps] = backbone.train(
+                Settings(), data.train, steps, device, lambda d: progress(0.5 + d / 2)
+            )
         runs.pop(_name(settings), None)
         runs[_name(settings)] = losses
         if len(runs) > 4:
@@ -125,7 +127,9 @@ def training_panel(data: Cifar10) -> Panel:
 
 
 def _name(settings: Settings) -> str:
-    words = ["no checkpoints" if settings.use_reentrant is None else f"use_reentrant={settings.use_reentrant}"]
+    words = [
+        "no checkpoints" if settings.use_reentrant is None else f"use_reentrant={settings.use_reentrant}"
+    ]
     words += ["input requires grad"] * settings.input_requires_grad
     if settings.frozen:
         words.append(f"stage {'+'.join(stage[-1] for stage in settings.frozen)} frozen by {settings.method}")

@@ -26,7 +26,9 @@ class Toggle:
 
     def picture(self) -> str:
         checked = " checked" * self.default
-        return f'<label style="margin-right:18px"><input type="checkbox"{checked}> {escape(self.label)}</label>'
+        return (
+            f'<label style="margin-right:18px"><input type="checkbox"{checked}> {escape(self.label)}</label>'
+        )
 
 
 @dataclass(frozen=True)

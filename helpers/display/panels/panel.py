@@ -31,7 +31,9 @@ class View:
     error: str = ""
 
     def html(self) -> str:
-        columns = "".join(f'<div style="flex:1 1 340px;min-width:0">{column}</div>' for column in self.columns)
+        columns = "".join(
+            f'<div style="flex:1 1 340px;min-width:0">{column}</div>' for column in self.columns
+        )
         return (
             f'<div class="clinic-view" style="line-height:1.4">'
             f"{markup.box(self.verdict, tone=self.tone, verbatim=shorten(self.error))}"

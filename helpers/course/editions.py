@@ -1,0 +1,42 @@
+"""The learner's edition folds hints and solutions away; the solutions edition runs them.
+
+An exercise is three cells, tagged "exercise" (the stub), "hint" and "solution".
+"""
+
+from copy import deepcopy
+
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell, new_markdown_cell
+
+_OPEN, _CLOSE = "<details>\n<summary><b>{}</b></summary>\n\n", "\n\n</details>"
+_OPEN_CODE, _CLOSE_CODE = _OPEN.format("Solution") + "```python\n", "\n```" + _CLOSE
+
+
+def has_tag(cell: NotebookNode, tag: str) -> bool:
+    return tag in cell.metadata.get("tags", [])
+
+
+def fold_answers(notebook: NotebookNode) -> NotebookNode:
+    """From a lesson's source to the learner's edition."""
+    notebook = deepcopy(notebook)
+    for index, cell in enumerate(notebook.cells):
+        if has_tag(cell, "hint"):
+            cell.source = _OPEN.format("Hint") + cell.source + _CLOSE
+        elif has_tag(cell, "solution"):
+            text = _OPEN_CODE + cell.source + _CLOSE_CODE
+            notebook.cells[index] = new_markdown_cell(text, id=cell.id, metadata=cell.metadata)
+    return notebook
+
+
+def with_solutions(notebook: NotebookNode) -> NotebookNode:
+    """From the learner's edition to one in which each solution stands in place of its stub."""
+    notebook = deepcopy(notebook)
+    cells = []
+    for cell in notebook.cells:
+        if has_tag(cell, "solution"):
+            code = cell.source.removeprefix(_OPEN_CODE).removesuffix(_CLOSE_CODE)
+            cells.append(new_code_cell(code, id=cell.id, metadata=cell.metadata))
+        elif not has_tag(cell, "exercise"):
+            cells.append(cell)
+    notebook.cells = cells
+    return notebook
