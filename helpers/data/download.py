@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import DownloadError
+from .errors import not_downloaded
 from .find import PARQUET, find_copy
 
 
@@ -54,16 +54,15 @@ SOURCES = (
 )
 
 
-def offline() -> bool:
+def _offline() -> bool:
     return os.environ.get("CLINIC_OFFLINE", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def download(folder: Path) -> list[Path]:
     """Put a copy of CIFAR-10 under `folder`, and return its files."""
-    if offline():
-        raise DownloadError(
-            f"There is no CIFAR-10 in {folder}, and CLINIC_OFFLINE forbids downloads. "
-            "Check the path, put a copy there, or unset CLINIC_OFFLINE."
+    if _offline():
+        raise not_downloaded(
+            folder, "CLINIC_OFFLINE forbids downloads. Unset it, or name a copy with root= or CLINIC_DATA."
         )
     import filelock
 
@@ -76,9 +75,10 @@ def download(folder: Path) -> list[Path]:
             print("Waiting for another download of CIFAR-10 into the same folder.", flush=True)
             lock.acquire()
     except OSError as error:
-        raise DownloadError(
-            f"Cannot download CIFAR-10 into {folder}: {error.strerror}. "
-            "Name a folder that you can write to with root= or CLINIC_DATA."
+        raise not_downloaded(
+            folder,
+            f"The data folder cannot take a download: {error.strerror or error}. "
+            "Name a folder that you can write to with root= or CLINIC_DATA.",
         ) from error
     try:
         return find_copy(folder) or _try_sources(folder)  # whoever held the lock may have done the work
@@ -105,14 +105,15 @@ def _try_sources(folder: Path) -> list[Path]:
             else:
                 staged.rename(final)
         except OSError as error:
-            failures.append(f"{source.name} failed: {error.strerror or error}.")
-            print(failures[-1], flush=True)
+            failures.append(f"{source.name}: {error.strerror or error}.")
+            print(f"Giving up on {failures[-1]}", flush=True)
         else:
             shutil.rmtree(staging, ignore_errors=True)
             return [final / file.name for file in source.files]
-    raise DownloadError(
-        f"There is no CIFAR-10 in {folder}, and it could not be downloaded. {' '.join(failures)} "
-        "Check the path and the network, or copy cifar-10-python.tar.gz there from another machine."
+    raise not_downloaded(
+        folder,
+        f"The download failed. {' '.join(failures)} Check the network and try again, or bring "
+        "cifar-10-python.tar.gz from another machine and name its folder with root= or CLINIC_DATA.",
     )
 
 

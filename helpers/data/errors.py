@@ -8,6 +8,14 @@ class DataError(OSError):
 class DownloadError(DataError):
     """There is no copy on disk, and none could be fetched."""
 
+    advice = ""  # the cause and the remedy without the path, fit for a notebook that will be shared
+
+
+def not_downloaded(folder: object, advice: str) -> DownloadError:
+    error = DownloadError(f"There is no CIFAR-10 in {folder}. {advice}")
+    error.advice = advice
+    return error
+
 
 def damaged(path: object, cause: object) -> DataError:
     return DataError(

@@ -11,19 +11,23 @@ from .errors import DataError, damaged
 PYTHON = (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch")
 BINARY = tuple(f"{name}.bin" for name in PYTHON)
 PARQUET = ("train-00000-of-00001.parquet", "test-00000-of-00001.parquet")
-# Some browsers take the .gz off a download.
-ARCHIVES = [(f"cifar-10-{kind}.{end}",) for kind in ("binary", "python") for end in ("tar.gz", "tar")]
+ARCHIVES = [
+    (f"cifar-10-{kind}.{end}",)
+    for kind in ("binary", "python", "batches-py")  # the last is Keras's name for it
+    for end in ("tar.gz", "tar")  # some browsers take the .gz off a download
+]
+_LAYOUT_FOLDERS = ("cifar-10-batches-bin", "cifar-10-batches-py", "plain_text")
 
 _CIFAR_FOLDER = re.compile(r"cifar[-_ ]?10(?!0)|^plain_text$|^snapshots$", re.IGNORECASE)
 
 
 def find_copy(root: Path) -> list[Path] | None:
     """The files of the first complete copy at `root`, or None. Only part of a copy is an error."""
-    if root.is_file():
-        return [root]
-    if not root.is_dir():
-        return None
     try:
+        if root.is_file():
+            return [root]
+        if not root.is_dir():
+            return None
         folders = list(_folders(root))
     except OSError as error:
         raise DataError(
@@ -53,6 +57,8 @@ def _folders(folder: Path, depth: int = 0) -> Iterator[Path]:
         for child in sorted(folder.iterdir()):
             if not child.name.startswith(".") and os.path.isdir(child) and os.access(child, os.R_OK):
                 yield from _folders(child, depth + 1)
+    elif depth == 1:  # it may be another data set with a million files, so ask without listing it
+        yield from (folder / name for name in _LAYOUT_FOLDERS if os.path.isdir(folder / name))
 
 
 def _another_data_set(file: Path, root: Path) -> bool:

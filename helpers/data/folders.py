@@ -10,18 +10,20 @@ Root = str | os.PathLike[str] | None
 
 def search_folders(root: Root) -> list[Path]:
     """The places to look in, in order. A folder that the user names is the only one."""
-    if named := _named(root):
+    if named := named_folder(root):
         return [named]
     return [folder for folder in (Path("data").absolute(), _checkout_data(), _user_cache()) if folder]
 
 
 def download_folder(root: Root) -> Path:
-    return _named(root) or _checkout_data() or _user_cache()
+    return named_folder(root) or _checkout_data() or _user_cache()
 
 
-def _named(root: Root) -> Path | None:
+def named_folder(root: Root) -> Path | None:
+    """`root`, or else CLINIC_DATA, as an absolute path."""
     if root is None:
-        root = os.environ.get("CLINIC_DATA") or None
+        # Windows' `set` keeps quotes and a trailing space as part of the value.
+        root = os.environ.get("CLINIC_DATA", "").strip().strip('"') or None
     elif not isinstance(root, str | os.PathLike):
         raise TypeError(f"root must be the path of a folder or an archive, or None, not {root!r}.")
     elif root == "":

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from .dataset import Cifar10
-from .download import download, offline
+from .download import download
 from .errors import DataError, DownloadError
 from .find import find_copy
-from .folders import Root, download_folder, search_folders
+from .folders import Root, download_folder, named_folder, search_folders
 from .read import read_copy
 from .stand_in import generate
 
@@ -25,20 +25,9 @@ def load_cifar10(root: Root = None) -> Cifar10:
     except DownloadError as error:
         if root is not None:
             raise
-        if not offline():
-            print(f"{error}\nUsing a generated stand-in instead.")
-    if offline():
-        why = "No copy was found and CLINIC_OFFLINE is set. For the real images, unset it and run"
-    else:
-        why = "No copy was found and the download failed. For the real images, get online and run"
-    return generate(note=f"{why} `autograd-clinic data`.")
-
-
-def _fetch_cifar10(root: Root = None) -> Path:
-    """Make sure that a readable copy is on disk, and return its folder. Never settles for the stand-in."""
-    files = _obtain(root)
-    read_copy(files)
-    return files[0].parent
+        where = "in the folder that CLINIC_DATA names" if named_folder(None) else "on disk"
+        note = f"There is no copy of CIFAR-10 {where}. {error.advice}"
+    return generate(note)
 
 
 def _obtain(root: Root) -> list[Path]:

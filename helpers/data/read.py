@@ -44,7 +44,12 @@ def _read_archive(path: Path) -> dict[str, Part]:
         raise DataError(f"{path} is only one file of CIFAR-10. Name the folder that holds it instead.")
     parts = {}
     with _blame(path), path.open("rb") as file:
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        start = file.peek(512)
+        _refuse_placeholder(start)
+        compressed = start.startswith(b"\x1f\x8b")
+        if not compressed and start[257:262] != b"ustar":
+            raise ValueError("it is not a tar archive, plain or gzipped")
+        stream = gzip.GzipFile(fileobj=file) if compressed else file
         with tarfile.open(fileobj=stream, mode="r:") as archive:
             for member in archive:
                 name = PurePosixPath(member.name).name
@@ -59,9 +64,18 @@ def _read_archive(path: Path) -> dict[str, Part]:
     return {f"{path} ({name})": parts[name] for name in layout}
 
 
-def _parse(name: str, content: bytes) -> Part:
-    if not content:
+def _refuse_placeholder(start: bytes) -> None:
+    """Recognise, by its first bytes, what a failed download leaves under the right name."""
+    if not start:
         raise ValueError("the file is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError("it is only a Git LFS pointer, which `git lfs pull` turns into the data")
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise ValueError("it is a web page that was saved in place of the data")
+
+
+def _parse(name: str, content: bytes) -> Part:
+    _refuse_placeholder(content[:512])
     parse = _parse_binary if name in BINARY else _parse_parquet if name in PARQUET else unpickle_batch
     pixels, labels = parse(content)
     if pixels.dtype != np.uint8 or pixels.shape[1:] != (PIXELS,):
@@ -84,7 +98,6 @@ def _parse_binary(content: bytes) -> Part:
 
 def _parse_parquet(content: bytes) -> Part:
     import pyarrow.parquet
-    from PIL import Image
 
     table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).read(use_threads=False)
     if not {"img", "label"} <= set(table.column_names):
@@ -92,13 +105,22 @@ def _parse_parquet(content: bytes) -> Part:
     pixels = np.empty((len(table), 3, 32, 32), np.uint8)
     for row, cell in enumerate(table["img"]):
         try:
-            image = Image.open(io.BytesIO(cell["bytes"].as_py()), formats=["PNG", "JPEG", "BMP", "WEBP"])
-        except (OSError, TypeError, KeyError) as error:
-            raise ValueError(f"row {row} holds no encoded image") from error
-        if image.size != (32, 32):
-            raise ValueError(f"the image in row {row} is {image.width} x {image.height}, not 32 x 32")
-        pixels[row] = np.asarray(image.convert("RGB")).transpose(2, 0, 1)
+            pixels[row] = _decode(cell["bytes"].as_py())
+        except (OSError, SyntaxError, TypeError, KeyError, ValueError) as error:
+            cause = error if isinstance(error, ValueError) else "it holds no intact encoded image"
+            raise ValueError(f"in row {row}, {cause}") from error
     return pixels.reshape(-1, PIXELS), np.array(table["label"].to_pylist())
+
+
+def _decode(encoded: bytes) -> np.ndarray:
+    from PIL import Image
+
+    formats = ["PNG", "JPEG", "BMP", "WEBP"]
+    Image.open(io.BytesIO(encoded), formats=formats).verify()  # decoding alone skips a PNG's checksums
+    image = Image.open(io.BytesIO(encoded), formats=formats)
+    if image.size != (32, 32):
+        raise ValueError(f"the image is {image.width} x {image.height}, not 32 x 32")
+    return np.asarray(image.convert("RGB")).transpose(2, 0, 1)
 
 
 def _join(parts: list[Part]) -> Split:

@@ -20,7 +20,7 @@ QUOTA = 500_000
 def transfer(url: str, file: BinaryIO, size: int, title: str) -> None:
     """Write the `size` bytes at `url` to `file`, or raise an OSError that says in a few words why not."""
     # A text bar on stdout suits terminals and notebooks, which show stderr in red.
-    bar = tqdm(desc=title, total=size, unit="B", unit_scale=True, file=sys.stdout, mininterval=0.5, delay=0.1)
+    bar = tqdm(desc=title, total=size, unit="B", unit_scale=True, file=sys.stdout, mininterval=0.5)
     with bar, closing(_paced(_chunks(url))) as chunks:
         for chunk in chunks:
             file.write(chunk)

@@ -69,9 +69,14 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _values(entry: Any) -> Any:
-    if isinstance(entry, list):
+    """Only plain numbers go on to NumPy, which would obey an object's `__array_interface__`."""
+    if isinstance(entry, int):
+        return entry
+    if isinstance(entry, list | tuple):
         return [_values(item) for item in entry]
-    return entry.build() if isinstance(entry, _Array) else entry
+    if isinstance(entry, _Array):
+        return entry.build()
+    raise ValueError(f"it holds {type(entry).__name__} values where whole numbers belong")
 
 
 def _text(value: str | bytes) -> str:
