@@ -26,18 +26,21 @@ _CONTAINERS = (
     tuple,
     dict,
 )
+_NO_GRADIENT = ("data", "detach", "device", "dim", "dtype", "item", "ndim", "numel", "shape", "size")
 _MISSING = object()
 
 
 class Contents:
     """The ids of the tensors that a region uses (`sure`) or can get at (`maybe`).
 
+    `behind` holds the leaves behind activations that it captures.
     `opaque` is true when the function could not be read to the end, so that it may use anything.
     """
 
     def __init__(self, region: Region) -> None:
         self.sure: set[int] = set()
         self.maybe: set[int] = set()
+        self.behind: set[int] = set()
         self.opaque = False
         self._seen: dict[tuple[int, bool], Any] = {}
         self._visit(region.function, True, 0, region.arguments)
@@ -62,11 +65,15 @@ class Contents:
         if isinstance(thing, Tensor):
             found.add(id(thing))
             if thing.grad_fn is not None:  # a captured activation leads back to its own parameters
-                found.update(id(node.leaf) for node in read_graph(thing).nodes if node.leaf is not None)
+                self.behind.update(id(node.leaf) for node in read_graph(thing).nodes if node.leaf is not None)
         elif isinstance(thing, nn.Module):
-            found.update(map(id, thing.parameters()))
-            if inspect.isfunction(forward := type(thing).forward) and not _from_library(forward):
+            own, forward = set(map(id, thing.parameters())), type(thing).forward
+            is_new = not own or not own <= found
+            found |= own
+            if is_new and inspect.isfunction(forward) and not _from_library(forward):
+                opaque = self.opaque  # what a module's code does not show is taken to be its own
                 self._read(forward, sure, depth, [thing, *args], kwargs)
+                self.opaque = opaque
         elif isinstance(thing, functools.partial):
             self._visit(thing.func, sure, depth, [*thing.args, *args], thing.keywords | kwargs)
         elif inspect.ismethod(thing):
@@ -119,6 +126,7 @@ class Contents:
             certain = sure and "getattr" not in code.co_names
             for attribute in attributes:
                 if isinstance(thing, Tensor):
+                    thing = None if attribute in _NO_GRADIENT else thing
                     break
                 if (inner := _attribute(thing, attribute)) is _MISSING:
                     certain = False

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from itertools import pairwise
 
-from ..._internals.autograd import Region
+from ..._internals.autograd import Region, Saved
 from .operations import count_tags, leaf_box, loss_box
 from .parts import Part, split_into_parts
 from .picture import Box, Frame, Kind, Picture, count_text
@@ -34,12 +34,14 @@ class _Summary:
         self.runs = Counter(leaf for used in survey.uses.values() for leaf in used)
         self.inside = {region: survey.inside(region) for region in survey.regions}
         self.runs.update(leaf for region in self.inside if region.reentrant for leaf in self.inside[region])
+        self.modules = {} if survey.model is None else dict(survey.model.named_modules())
         self.inputs = self.add_inputs()
         self.parts = {
             self.picture.add(self.part_box(part)): part for part in split_into_parts(survey.parameters)
         }
         self.box_of = {leaf: box for box, part in self.parts.items() for leaf in part.leaves}
         self.arrows = arrows(survey.nodes)
+        self.loss = self.picture.add(loss_box(survey)) if id(survey.loss) not in survey.leaves else None
         self.place_operations()
         self.add_frames()
         self.add_arrows()
@@ -63,10 +65,15 @@ class _Summary:
             note = f"{counts[shown]} of {len(part.leaves)} parameters {_STATES[shown]}"
         elif kind is Kind.CUT_OFF:
             note = "cut off: gets no gradient"
-        if kind is Kind.PARAMETER and (runs := min(self.runs[leaf] for leaf in part.leaves)) > 1:
-            note += f" · ran {runs:,} times"
+        elif kind is Kind.PARAMETER and not self.survey.confirmed:
+            note = note if any(leaf.position is not None for leaf in part.leaves) else "inside the checkpoint"
+        name, module = part.name, self.modules.get(part.name)
+        if module is not None and (runs := min(self.runs[leaf] for leaf in part.leaves)) > 1:
+            note += f" · used {runs:,} times"
+        if module is not None and part.path[-1].isdigit() and not part.has_submodules():
+            name += f" ({type(module).__name__})"
         unnamed = len(part.leaves) > 1 and part.leaves[0].name == part.leaves[1].name
-        return Box(kind, count_text(len(part.leaves), "parameter") if unnamed else part.name, note)
+        return Box(kind, count_text(len(part.leaves), "parameter") if unnamed else name, note)
 
     def boxes_in(self, region: Region) -> list[Box]:
         return list(dict.fromkeys(self.box_of[leaf] for leaf in self.inside[region]))
@@ -89,33 +96,28 @@ class _Summary:
                     break
 
         in_region = {index for members in survey.regions.values() for index in members}
-        rest: list[int] = []
         feeds: set[tuple[Box, Box]] = set()
+        running = None  # the box of the operation that ran last
         for index in survey.operations:
             node = survey.nodes[index]
-            sources = [owner[parent] for parent in sorted(node.parents) if parent in owner]
+            sources = {owner[parent] for parent in node.parents}
             if index not in owner:
-                last = sources[-1] if len(sources) == len(node.parents) and sources else None
-                residual = node.name.startswith("Add") and all(
-                    (box, last) in feeds for box in sources if box is not last
-                )
-                follows = last in self.parts and (len(set(sources)) == 1 or residual)
-                if last and follows and (index in ahead or index in in_region):
-                    owner[index] = last
-                elif index in ahead:
-                    owner[index] = ahead[index]
+                others = sources - {running}
+                residual = node.name.startswith("Add") and all((box, running) in feeds for box in others)
+                continues = running in sources and running in self.parts and (residual or not others)
+                leaves_region = node.saved and index not in in_region and in_region.intersection(node.parents)
+                if running and continues and not leaves_region and (index in ahead or index in in_region):
+                    owner[index] = running
                 else:
-                    rest.append(index)
-                    continue
+                    assert self.loss is not None
+                    owner[index] = ahead.get(index, self.loss)
             feeds.update((box, owner[index]) for box in sources)
-        if rest:
-            names = Counter(survey.nodes[index].name.partition("Backward")[0] for index in rest)
-            listed = [name if count == 1 else f"{name} ×{count:,}" for name, count in names.items()]
-            title = ", ".join(listed if len(listed) <= 3 else [*listed[:2], "…", listed[-1]])
-            box = self.picture.add(Box(Kind.OPERATION, title, count_text(len(rest), "operation")))
-            owner |= dict.fromkeys(rest, box)
+            running = running if index in survey.weights else owner[index]
 
-        saved = defaultdict(list)
+        last = [survey.nodes[index].name for index in survey.operations if owner[index] is self.loss]
+        if last and self.loss:
+            self.loss.note = _list_operations(last)
+        saved: dict[Box, list[Saved]] = defaultdict(list)
         for index in survey.operations:
             saved[owner[index]] += survey.nodes[index].saved
         for box, items in saved.items():
@@ -151,14 +153,19 @@ class _Summary:
             if not leaf.tensor.requires_grad:
                 for index in survey.readers(leaf):
                     picture.connect(box, self.entry.get(index, owner[index]), "value")
-        ends = []
-        if id(survey.loss) not in survey.leaves:
-            ends = [picture.add(loss_box(survey))]
-            if survey.nodes:
-                picture.connect(owner[len(survey.nodes) - 1], ends[0])
+        ends = [self.loss] if self.loss else []
+        if self.loss and survey.nodes:
+            picture.connect(owner[len(survey.nodes) - 1], self.loss)
         # Boxes that the graph does not place stand in the order in which the model declares them.
         placed = {box for pair in picture.arrows for box in pair}
         closed = {box: frame for frame in picture.frames if frame.closed for box in frame.boxes}
         for upper, lower in pairwise([*self.inputs, *self.parts, *ends]):
             if not {upper, lower} <= placed or closed.get(upper, upper) is closed.get(lower):
                 picture.connect(upper, lower, "hidden")
+
+
+def _list_operations(names: list[str]) -> str:
+    counts = Counter(name.partition("Backward")[0] for name in names)
+    listed = [name if count == 1 else f"{name} ×{count:,}" for name, count in counts.items()]
+    text = ", ".join(listed)
+    return text if len(text) <= 32 else count_text(len(names), "operation")

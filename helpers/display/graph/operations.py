@@ -13,7 +13,8 @@ _MAX_TAGS = 4
 
 def draw_operations(survey: Survey) -> Picture:
     picture = Picture()
-    leaves = {leaf: picture.add(leaf_box(leaf)) for leaf in survey.leaves.values()}
+    inputs_first = sorted(survey.leaves.values(), key=lambda leaf: leaf.is_parameter)
+    leaves = {leaf: picture.add(leaf_box(leaf)) for leaf in inputs_first}
     boxes = {leaf.position: box for leaf, box in leaves.items() if leaf.position is not None}
     for index in survey.operations:
         node = survey.nodes[index]

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from . import shapes
 from .layout import Arrow, lay_out
 from .picture import Kind, Picture
 
 _MARGIN, _GAP, _ROW = 12, 28, 18
-_MIN_WIDTH, _SUMMARY_BOX_WIDTH = 300, 220
+_MIN_WIDTH, _SUMMARY_BOX_WIDTH = 300, 240
 _EXPLAINED = [kind for kind in Kind if kind not in (Kind.OPERATION, Kind.INPUT, Kind.LOSS)]
 
 
@@ -33,11 +34,16 @@ def render(picture: Picture, title: str | None, note: str, description: str) -> 
         sizes[frame.boxes[0]] = max(width, shapes.frame_width(frame)), height
     if picture.is_summary and len(sizes) > 1:
         widest = max(_SUMMARY_BOX_WIDTH, *(width for width, _ in sizes.values()))
-        layout = lay_out(picture, {box: (widest, height) for box, (_, height) in sizes.items()})
+        layout = lay_out(
+            picture,
+            {box: (widest, height) for box, (_, height) in sizes.items()},
+            set(pairwise(picture.boxes)),
+        )
         if layout.width > 2 * widest:  # boxes stand side by side, so each takes only what it needs
-            layout = lay_out(picture, sizes)
+            layout = lay_out(picture, sizes, ())
     else:
-        layout = lay_out(picture, sizes)
+        inner = {head for tail, head in picture.arrows if tail.kind is Kind.OPERATION}
+        layout = lay_out(picture, sizes, {pair for pair in picture.arrows if pair[0] in inner})
     body = [
         *(shapes.rectangle(Kind.REGION, place) for place in layout.frames.values()),
         *map(shapes.draw_arrow, layout.arrows),
@@ -55,7 +61,8 @@ def compose(panels: Sequence[Panel]) -> str:
     notes = [_wrap(panel.note, width, 11) for panel, width in zip(panels, widths, strict=True)]
     top = _MARGIN + 6 + _ROW * max(map(len, titles))
     bottom = top + max(panel.height + 15 * len(note) for panel, note in zip(panels, notes, strict=True)) + 12
-    drawn, x = [], float(_MARGIN)
+    drawn: list[str] = []
+    x = float(_MARGIN)
     for panel, width, title, note in zip(panels, widths, titles, notes, strict=True):
         if drawn:
             drawn.append(f'<path d="M{x - _GAP / 2:.1f} {_MARGIN}V{bottom:.1f}" stroke="#DDDDDD"/>')

@@ -38,7 +38,7 @@ class Box:
 
 @dataclass(eq=False)
 class Frame:
-    """A checkpoint around some boxes. Arrows stop at the edge of a `closed` one, whose inside is unrecorded."""
+    """A checkpoint around some boxes. Arrows stop at a `closed` one, whose inside is unrecorded."""
 
     title: str
     boxes: list[Box]

@@ -43,6 +43,8 @@ class Survey:
         self.parameters = [leaf for leaf in self.leaves.values() if leaf.is_parameter]
         self.regions = self._find_regions()
         self.contents = {region: Contents(region) for region in self.regions}
+        self.confirmed = reached is not None
+        self.model = model
         self._judge(reached)
         self.uses: dict[int, list[Leaf]] = {}  # operation -> the parameters it reads
         self.weights: dict[int, list[Leaf]] = {}  # node -> the parameters of which it is only a view or cast
@@ -97,7 +99,7 @@ class Survey:
 
     def _judge(self, reached: Collection[str] | None) -> None:
         hidden = [contents for region, contents in self.contents.items() if region.reentrant]
-        sure = set().union(*(contents.sure for contents in hidden))
+        sure = set().union(*(contents.sure | contents.behind for contents in hidden))
         maybe = set().union(*(contents.maybe for contents in hidden))
         opaque = any(contents.opaque for contents in hidden)
         for leaf in self.parameters:
