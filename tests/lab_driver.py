@@ -148,7 +148,7 @@ def find_chromium(playwright):
 
 
 @contextmanager
-def serve(base):
+def serve(base, program=None):
     """Run the command, with all of Jupyter's files under `base`. Yields its folder, address and token."""
     for name, values in SETTINGS.items():
         path = base / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
@@ -163,7 +163,7 @@ def serve(base):
         "JUPYTERLAB_WORKSPACES_DIR": str(base / "workspaces"),
     }
     here = Path(sys.executable).parent
-    program = shutil.which("autograd-clinic", path=os.pathsep.join([str(here), str(here / "Scripts")]))
+    program = program or shutil.which("autograd-clinic", path=f"{here}{os.pathsep}{here / 'Scripts'}")
     assert program, f"The course is not installed for {sys.executable}. Run `python start.py test`."
     folder, log = base / "notebooks", base / "lab.log"
     options = ["--no-browser", "--allow-root", "--port=0", "--LabApp.expose_app_in_browser=True"]
@@ -200,13 +200,13 @@ def _stop(process):
 
 
 @contextmanager
-def running_lab():
+def running_lab(program=None):
     """A `Lab` on a temporary folder. Raises NoBrowser before any server is started."""
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=find_chromium(playwright), args=CHROMIUM_FLAGS) as browser,
         tempfile.TemporaryDirectory(prefix="clinic-lab-", ignore_cleanup_errors=True) as base,
-        serve(Path(base)) as server,
+        serve(Path(base), program) as server,
     ):
         # The margins are for JupyterLab's bars, which the screenshots leave out.
         page = browser.new_page(viewport={"width": WIDTH + 78, "height": HEIGHT + 122})
@@ -220,10 +220,11 @@ def main():
     parser.add_argument("outdir", type=Path)
     parser.add_argument("--dark", action="store_true", help="use the dark theme")
     parser.add_argument("--no-run", action="store_true", help="show the stored outputs")
+    parser.add_argument("--program", help="the autograd-clinic of another environment, such as conda's")
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # tidy up under `timeout`, as after Ctrl-C
     try:
-        with running_lab() as lab:
+        with running_lab(arguments.program) as lab:
             lab.open(arguments.notebook)
             if arguments.dark:
                 lab.theme("dark")

@@ -56,8 +56,13 @@ class Recording:
     def note(self, value: object) -> None:
         """Place `value` in the stream of events, at this moment."""
         self.notes.append(value)
+        torch.autograd._enable_record_function(True)
         with torch._C._profiler._RecordFunctionFast(f"{_NOTE}{len(self.notes) - 1}"):
             pass
+
+    def skip_operations(self) -> None:
+        """Until the next note, record this thread's allocations alone, which costs far less."""
+        torch.autograd._enable_record_function(False)
 
 
 @contextmanager
@@ -84,7 +89,10 @@ def record() -> Iterator[Recording]:
 def _record() -> Iterator[Recording]:
     recording = Recording()
     with _quiet(), profile(profile_memory=True, use_kineto=True) as profiler:
-        yield recording
+        try:
+            yield recording
+        finally:
+            torch.autograd._enable_record_function(True)
     recording.events = _flatten(profiler.kineto_results.experimental_event_tree(), recording.notes)
 
 
@@ -170,6 +178,7 @@ def _check() -> None:
     try:
         with _record() as recording:
             recording.note("before")
+            recording.skip_operations()
             address = torch.empty(4096, dtype=torch.uint8, device="cpu").data_ptr()
         seen = [event.value for event in recording.events if event.kind in ("note", "memory")]
     except (AttributeError, TypeError) as error:

@@ -67,12 +67,13 @@ class Annotator(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.note, self.synchronize, self.max_operations = recording.note, synchronize, max_operations
+        self.skip_operations = recording.skip_operations
         self.optimizer = optimizer
         self.names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self.owners: dict[int, str] = {}  # id of a parameter -> name of its module
         self.line: Line | None = None
         self.operations = 0
-        self.aside_for: nn.Module | None = None
+        self.aside_for: nn.Module | Optimizer | None = None
         self.thread = threading.get_ident()
         if model is not None:
             self._learn_names(model, prefix="")
@@ -87,8 +88,8 @@ class Annotator(TorchFunctionMode):
             storage = None  # type: ignore[assignment]
             undo.enter_context(register_module_forward_pre_hook(self._enter))
             undo.enter_context(register_module_forward_hook(self._leave, always_call=True))
-            undo.enter_context(register_optimizer_step_pre_hook(self._around_step))
-            undo.enter_context(register_optimizer_step_post_hook(self._around_step))
+            undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            undo.enter_context(register_optimizer_step_post_hook(self._after_step))
             undo.enter_context(self)
             undo.callback(self._come_back)
             yield
@@ -104,9 +105,7 @@ class Annotator(TorchFunctionMode):
                 f"track_memory stopped after {self.max_operations:,} tensor operations, because its record "
                 "grows with each one. Measure a few steps, which show the same peak, or raise max_operations."
             )
-        if (line := running_line()) != self.line and line is not None:
-            self.line = line
-            self.note(line)
+        self._note_line()
         if func not in _BACKWARD_CALLS:
             return func(*args, **kwargs)
         self.synchronize()
@@ -125,26 +124,55 @@ class Annotator(TorchFunctionMode):
             self._learn_names(module, prefix=type(module).__name__)
         self.line = running_line()
         self.note(Enter(self.names[module], self.line))
-        wants_fast_path = isinstance(module, _HAVE_FAST_PATHS) and not module.training
-        if wants_fast_path and threading.get_ident() == self.thread and is_innermost(self):
-            self.aside_for = module
-            self.__exit__(None, None, None)
+        if isinstance(self.aside_for, Optimizer):  # its step ended in an exception that the block caught
+            self._come_back()
+        if isinstance(module, _HAVE_FAST_PATHS) and not module.training:
+            self._step_aside(module)
 
     def _leave(self, module: nn.Module, args: object, output: object) -> None:
         if torch.compiler.is_compiling():
             return
         self.note(Leave())
-        if module is self.aside_for and threading.get_ident() == self.thread:
+        if module is self.aside_for:
             self._come_back()
 
+    def _before_step(self, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self.synchronize()
+        self._note_owners(self._optimizer_tensors(optimizer))
+        # A stock step is thousands of small operations that all belong to the one line that calls it.
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        if type(optimizer).__module__.startswith("torch.optim.") and not has_closure:
+            self._note_line()
+            if self._step_aside(optimizer):
+                self.skip_operations()
+
+    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self.synchronize()
+        self._note_owners(self._optimizer_tensors(optimizer))
+        if optimizer is self.aside_for:
+            self._come_back()
+
+    def _step_aside(self, runner: nn.Module | Optimizer) -> bool:
+        """Stop watching tensor operations while `runner` runs. False where that cannot be done."""
+        if threading.get_ident() != self.thread or not is_innermost(self):
+            return False
+        self.aside_for = runner
+        self.__exit__(None, None, None)
+        return True
+
     def _come_back(self) -> None:
-        if self.aside_for is not None:
+        if self.aside_for is not None and threading.get_ident() == self.thread:
             self.aside_for = None
             self.__enter__()
 
-    def _around_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        self.synchronize()
-        self._note_owners(self._optimizer_tensors(optimizer))
+    def _note_line(self) -> None:
+        if (line := running_line()) != self.line and line is not None:
+            self.line = line
+            self.note(line)
 
     def _learn_names(self, root: nn.Module, prefix: str) -> None:
         for name, module in root.named_modules(prefix=prefix):

@@ -233,6 +233,41 @@ def test_an_exception_leaves_nothing_behind(error):
     assert trace.peak == 64
 
 
+def test_a_failed_optimizer_step_leaves_both_the_probe_and_the_profiler_working():
+    model, x = Chain("linear", mode=False), batch()
+    optimizer = torch.optim.SparseAdam(model.parameters())  # refuses dense gradients
+    with track_memory(model, optimizer) as trace:
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="dense"):
+                train(model, optimizer, x, steps=1)
+    assert [phase.name for phase in trace.phases] == ["forward", "backward", "optimizer"] * 2
+    with pytest.raises(RuntimeError, match="dense"), track_memory():
+        optimizer.step()
+    assert not torch.overrides.has_torch_function((x,))
+    with torch.autograd.profiler.profile() as later:
+        x.sin()
+    assert "aten::sin" in [event.name for event in later.function_events]
+
+
+def test_a_peak_inside_the_optimizer_names_the_line_of_its_step():
+    model = nn.Linear(256, 256)
+    optimizer = torch.optim.Adam(model.parameters())
+    with track_memory(model, optimizer) as trace:
+        model(torch.ones(1, 256)).sum().backward()
+        _, line = optimizer.step(), inspect.currentframe().f_lineno
+    made = {h.category for h in trace.at_peak if h.line == (__file__, line)}
+    assert made == {"optimizer state", "temporaries"}
+
+
+def test_a_closure_is_followed_inside_the_optimizers_step():
+    model, x = Chain("linear", mode=False), batch()
+    optimizer = torch.optim.SGD(model.parameters())
+    with track_memory(model, optimizer) as trace:
+        optimizer.step(lambda: model(x).backward())
+    assert [phase.name for phase in trace.phases][:3] == ["optimizer", "forward", "backward"]
+    assert max(trace.timeline()[1]["recomputed activations"]) > 0
+
+
 def test_refuses_inside_another_profiler_and_leaves_it_whole():
     with torch.autograd.profiler.profile() as outer:
         with pytest.raises(RuntimeError, match="inside another profiler"), track_memory():
