@@ -1,4 +1,4 @@
-"""Builds the committed notebooks from the sources in `lessons/`: `python -m helpers.course.build [01 ...]`."""
+"""Builds the committed notebooks from `lessons/`: `python -m helpers.course.build [01 ...]`."""
 
 import argparse
 import os

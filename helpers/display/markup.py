@@ -48,7 +48,8 @@ def table(rows: Sequence[Sequence[object]], caption: str = "") -> str:
     return (
         (f'<div style="margin:4px 0;font-weight:bold">{prose(caption)}</div>' if caption else "")
         + '<table style="border-collapse:collapse;margin:4px 0;font-size:13px;table-layout:auto">'
-        + f"<thead>{row(rows[0], 'th')}</thead><tbody>{''.join(row(r, 'td') for r in rows[1:])}</tbody></table>"
+        + f"<thead>{row(rows[0], 'th')}</thead>"
+        + f"<tbody>{''.join(row(cells, 'td') for cells in rows[1:])}</tbody></table>"
     )
 
 

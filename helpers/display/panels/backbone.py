@@ -55,7 +55,7 @@ def _verdict(settings: Settings, statuses: dict[str, Status], peak: int, plain_p
 
 
 def checkpoint_panel() -> Panel:
-    """One training step of `PyramidNet`, rerun for each change of checkpoint mode, input flag and freezing."""
+    """One training step of `PyramidNet`, rerun whenever a setting changes."""
     device = lesson_device()
 
     @lru_cache(maxsize=16)

@@ -42,9 +42,9 @@ class Choice:
         return list(self.options.values())
 
     def widget(self) -> widgets.ValueWidget:
-        buttons = widgets.ToggleButtons(options=list(self.options.items()), style={"button_width": "auto"})
-        buttons.index = self.values.index(self.default)  # the value itself may be None
-        return buttons
+        # The widget holds only labels, since it would take a value of None for "nothing chosen".
+        label = list(self.options)[self.values.index(self.default)]
+        return widgets.ToggleButtons(options=list(self.options), value=label, style={"button_width": "auto"})
 
     def picture(self) -> str:
         chosen = ";background:#bdbdbd;font-weight:bold"
@@ -75,3 +75,8 @@ class Slider:
 
 
 Control = Toggle | Choice | Slider
+
+
+def read(control: Control, widget: widgets.ValueWidget) -> Any:
+    """The setting that a control's widget stands at."""
+    return control.options[widget.value] if isinstance(control, Choice) else widget.value

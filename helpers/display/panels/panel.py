@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any
 
 import ipywidgets as widgets
 import torch
@@ -13,7 +12,7 @@ from IPython.display import display
 from .. import markup
 from ..graph import Graph
 from ..notes import shorten
-from .controls import Control
+from .controls import Control, read
 from .turns import TURN, take_turns_with_cells
 
 Progress = Callable[[float], None]
@@ -23,7 +22,7 @@ _FRAME = "1px solid #8886"
 
 @dataclass(frozen=True)
 class View:
-    """A verdict in one sentence, over columns of HTML. `error` is one that the settings are meant to cause."""
+    """A verdict in one sentence, over columns of HTML. `error` is one that the verdict explains."""
 
     verdict: str
     tone: markup.Tone = "neutral"
@@ -79,7 +78,7 @@ class Panel:
             lines.append(widgets.HBox([self._button, self._bar]))
         else:
             for widget in self._inputs.values():
-                widget.observe(self._update, "index" if widget.has_trait("index") else "value")
+                widget.observe(self._update, "value")
         layout = widgets.Layout(border=_FRAME, padding="8px 12px", max_width="900px")
         self._widget = widgets.VBox([*lines, self._output], layout=layout)
         self._widget.add_class("clinic-panel")
@@ -88,7 +87,7 @@ class Panel:
     def _update(self, _: object = None) -> None:
         gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
         with TURN, torch.random.fork_rng(gpus), torch.enable_grad():
-            settings = {name: widget.value for name, widget in self._inputs.items()}
+            settings = {name: read(self._controls[name], widget) for name, widget in self._inputs.items()}
             if self._button is not None:
                 self._button.disabled = True
                 settings["progress"] = self._advance
