@@ -62,9 +62,10 @@ _ALLOWED = {
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        known = _ALLOWED.get(f"{module}.{name}".replace("numpy._core.", "numpy.core."))
+        wanted = f"{module}.{name}"
+        known = _ALLOWED.get(wanted.replace("numpy._core.", "numpy.core."))
         if known is None:
-            raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which CIFAR-10 never does")
+            raise pickle.UnpicklingError(f"it asks to run {wanted!r}, which CIFAR-10 never does")
         return known
 
 

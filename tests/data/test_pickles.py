@@ -48,7 +48,7 @@ def test_a_pickle_that_would_run_code_is_refused(root, wrap):
     trace = root / "it ran"
     content = pickle.dumps({"data": wrap(MakesFolder(trace)), "labels": [0]})
     write(root, LAYOUTS["python3"] | {FIRST: content})
-    with pytest.raises(DataError, match=r"data_batch_1: it asks to run \w+\.mkdir"):
+    with pytest.raises(DataError, match=r"data_batch_1: it asks to run '\w+\.mkdir'"):
         load_cifar10(root)
     assert not trace.exists()
     pickle.loads(content)  # the ordinary reader does run it
@@ -60,3 +60,10 @@ def test_only_numbers_and_arrays_reach_numpy(root, entry):
     write(root, LAYOUTS["python3"] | {FIRST: pickle.dumps({"data": entry, "labels": [0]})})
     with pytest.raises(DataError, match="where whole numbers belong"):
         load_cifar10(root)
+
+
+def test_converted_line_ends_give_a_readable_message(root):
+    write(root, LAYOUTS["python2"] | {FIRST: LAYOUTS["python2"][FIRST].replace(b"\n", b"\r\n")})
+    with pytest.raises(DataError, match="data_batch_1") as error:
+        load_cifar10(root)
+    assert str(error.value).isprintable()
