@@ -102,6 +102,7 @@ def with_captured_activation(net):
         lambda net: net.block.forward,
         lambda net: net.block.__call__,
         lambda net: net.run,
+        lambda net: functools.partial(nn.Linear.forward, net.block),
         lambda net: functools.partial(apply, net.block),
         lambda net: functools.partial(apply_block, net=net),
         lambda net: lambda x: net.block(x),
@@ -285,3 +286,8 @@ def test_a_torch_that_hides_its_checkpoints_is_refused(monkeypatch):
 def test_bad_arguments(arguments, error, advice):
     with pytest.raises(error, match=advice):
         draw_graph(**{"loss": torch.ones(1), **arguments})
+
+
+def test_a_lazy_layer_that_never_ran_is_cut_off():
+    graph = draw_graph(torch.ones(1, requires_grad=True).sum(), nn.LazyLinear(3))
+    assert graph.cut_off == ["weight", "bias"]

@@ -92,7 +92,9 @@ class Contents:
         elif (segment := sequential_segment(thing)) is not None:
             parts = segment
         elif inspect.isfunction(thing):
-            if thing.__closure__ or not _from_library(thing):
+            if thing.__name__ == "forward" and args and isinstance(args[0], nn.Module):  # an unbound method
+                self._visit(args[0], sure, depth, args[1:], kwargs)
+            elif thing.__closure__ or not _from_library(thing):
                 self._read(thing, sure, depth, args, kwargs)
         elif isinstance(thing, list | tuple | set | dict):
             parts = list(thing.values() if isinstance(thing, dict) else thing)

@@ -149,15 +149,16 @@ class _Summary:
         survey, picture, owner = self.survey, self.picture, self.owner
         for tail, head in self.arrows:
             picture.connect(owner[tail], self.entry.get(head, owner[head]))
+        first = {members[0]: self.boxes_in(region) for region, members in survey.regions.items()}
         for leaf, box in self.input_of.items():
             if not leaf.tensor.requires_grad:
                 for index in survey.readers(leaf):
-                    picture.connect(box, self.entry.get(index, owner[index]), "value")
+                    picture.connect(box, (first.get(index) or [owner[index]])[0], "value")
         ends = [self.loss] if self.loss else []
         if self.loss and survey.nodes:
             picture.connect(owner[len(survey.nodes) - 1], self.loss)
         # Boxes that the graph does not place stand in the order in which the model declares them.
-        placed = {box for pair in picture.arrows for box in pair}
+        placed = {box for pair, style in picture.arrows.items() if style == "gradient" for box in pair}
         closed = {box: frame for frame in picture.frames if frame.closed for box in frame.boxes}
         for upper, lower in pairwise([*self.inputs, *self.parts, *ends]):
             if not {upper, lower} <= placed or closed.get(upper, upper) is closed.get(lower):

@@ -2,6 +2,8 @@
 
 from itertools import pairwise
 
+from torch.nn.parameter import is_lazy
+
 from ..._internals.autograd import Saved
 from .picture import Box, Frame, Kind, Picture, Tag, shape_text
 from .survey import Leaf, Survey
@@ -65,7 +67,7 @@ def leaf_box(leaf: Leaf) -> Box:
         state = "needs no gradient"
     else:
         state = "requires grad" if leaf.position is not None else "requires grad, not reached"
-    shape = "" if leaf.tensor.is_nested else shape_text(leaf.tensor.shape)
+    shape = "" if leaf.tensor.is_nested or is_lazy(leaf.tensor) else shape_text(leaf.tensor.shape)
     return Box(leaf.kind, leaf.name, " · ".join(filter(None, [shape, state])))
 
 

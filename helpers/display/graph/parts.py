@@ -46,7 +46,7 @@ class Part:
 
     def is_stack(self) -> bool:
         """Whether this is a numbered list of blocks, such as a transformer's layers."""
-        return all(child.path[-1].isdigit() and child.has_submodules() for child in self.children())
+        return all(child.path[-1].isdigit() and child.has_submodules() for child in self.split())
 
 
 def split_into_parts(parameters: list[Leaf]) -> list[Part]:

@@ -164,6 +164,7 @@ def _reshapes(node: Node) -> bool:
 
 def _same_shape(saved: Saved, candidates: Iterable[Leaf]) -> Leaf | None:
     for leaf in candidates:
-        if saved.shape in (tuple(leaf.tensor.shape), tuple(leaf.tensor.shape)[::-1]):
+        shape = None if nn.parameter.is_lazy(leaf.tensor) else tuple(leaf.tensor.shape)
+        if shape is not None and saved.shape in (shape, shape[::-1]):
             return leaf
     return None
