@@ -214,6 +214,12 @@ def running_lab(program=None):
         yield Lab(page, *server)
 
 
+def _interrupt(number, frame):
+    """Tidy up after Ctrl-C or `timeout`. The latter signals twice, which must not cut that short."""
+    signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def main():
     parser = argparse.ArgumentParser(description="Save a notebook, as JupyterLab renders it, as pictures.")
     parser.add_argument("notebook", help="a lesson's name without .ipynb, or the path of a notebook")
@@ -222,7 +228,8 @@ def main():
     parser.add_argument("--no-run", action="store_true", help="show the stored outputs")
     parser.add_argument("--program", help="the autograd-clinic of another environment, such as conda's")
     arguments = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # tidy up under `timeout`, as after Ctrl-C
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
     try:
         with running_lab(arguments.program) as lab:
             lab.open(arguments.notebook)
