@@ -73,6 +73,8 @@ print(f"predicted {predicted / MiB:.1f} MiB, measured {measured / MiB:.1f} MiB")
 assert abs(measured - predicted) < 0.1 * predicted
 
 # %% [markdown]
+# The one tensor over is a normalisation's result, which lives only until its ReLU has run.
+#
 # ## 2. What a checkpoint does
 #
 # An **activation checkpoint** has nothing to do with saving a model to disk. It is a trade. For one
@@ -121,7 +123,7 @@ plain.beside(lean)
 def measure(model, forward, inputs):
     model.zero_grad()
     with track_memory(model) as trace:
-        forward(model, inputs).square().mean().backward()
+        forward(model, inputs).mean().backward()
     return trace, gradients(model)
 
 
@@ -270,7 +272,7 @@ def fixed(model, images):
 # %%
 def who_learns(forward, images):
     model = kit.PyramidNet().to(device)
-    forward(model, images).square().mean().backward()
+    forward(model, images).mean().backward()
     return {name: has_gradient(part) for name, part in model.named_children()}
 
 
@@ -331,18 +333,18 @@ def accuracy(model, inputs, labels):
     return 100 * (answers == labels).float().mean().item()
 
 
-def train(forward, seed):
+def train(forward, seed, test_every):
     torch.manual_seed(seed)
     model = kit.PyramidNet().to(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
-    losses, accuracies = [], {0: accuracy(model, test_images, test_labels)}
-    for images, labels in data.train.batches(32, steps=300, seed=seed, device=device):
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    losses, accuracies = [], {}
+    for images, labels in data.train.batches(32, steps=200, seed=seed, device=device):
         optimizer.zero_grad()
         loss = cross_entropy(forward(model, images), labels)
         loss.backward()
         optimizer.step()  # skips, without a word, every parameter that has no gradient
         losses.append(loss.item())
-        if len(losses) % 100 == 0:
+        if len(losses) % test_every == 0:
             accuracies[len(losses)] = accuracy(model, test_images, test_labels)
     return losses, accuracies
 
@@ -354,7 +356,7 @@ def train(forward, seed):
 forwards = {"plain": plainly, "broken": broken, "fixed": fixed}
 losses, accuracies = {}, {}
 for name, forward in forwards.items():
-    losses[name], accuracies[name] = train(forward, seed=0)
+    losses[name], accuracies[name] = train(forward, seed=0, test_every=40)
 
 charts = {"training loss": losses, "test accuracy (%)": accuracies}
 kit.plot_curves("Does the checkpointed model learn?", charts, data=data, smooth=20)
@@ -367,20 +369,20 @@ kit.plot_curves("Does the checkpointed model learn?", charts, data=data, smooth=
 # One seed could be luck, so here are two more. This is the slowest cell in the lesson.
 
 # %%
-scores = {"seed 0": {name: accuracies[name][300] for name in forwards}}
+scores = {"seed 0": {name: accuracies[name][200] for name in forwards}}
 for seed in (1, 2):
-    scores[f"seed {seed}"] = {name: train(forward, seed)[1][300] for name, forward in forwards.items()}
+    scores[f"seed {seed}"] = {name: train(f, seed, test_every=200)[1][200] for name, f in forwards.items()}
 
 for score in scores.values():
     assert score["broken"] < score["plain"] and abs(score["fixed"] - score["plain"]) < 5
-kit.table(scores, f"Test accuracy (%) after 300 steps, on {device.type.upper()}. Data: {data.label}")
+kit.table(scores, f"Test accuracy (%) after 200 steps, on {device.type.upper()}. Data: {data.label}")
 
 # %% [markdown]
 # (The stored outputs come from a JPEG-compressed copy of CIFAR-10, so your figures will differ a little.)
 #
 # ### Two cures that look alike
 #
-# The forum's answer, given before `use_reentrant=False` existed, was to call `requires_grad_()` on the
+# The forum's answer was to call `requires_grad_()` on the
 # image. It is tempting to call it on the checkpoint's *output* instead, since that is the flag which
 # reads `False`.
 
@@ -478,8 +480,8 @@ kit.table(rows, "Parameters with a gradient")
 #
 # ### The `requires_grad` table
 #
-# The thread's author printed `requires_grad` for the four feature maps, and got three different answers
-# that nobody could explain. Here is their backbone, with stage 1 under `no_grad`, and a twin that uses the
+# The thread's author printed `requires_grad` for the four feature maps, and got three different
+# answers. Here is their backbone, with stage 1 under `no_grad`, and a twin that uses the
 # flag.
 
 # %%
@@ -550,7 +552,7 @@ with kit.expect_error("none of output has requires_grad"):
 # %%
 model = kit.PyramidNet().to(device)
 
-map1, map2, map3, map4 = checkpoint(model.backbone, x, use_reentrant=False)
+map1, map2, map3, map4 = HandMadeCheckpoint.apply(model.backbone, images)
 model.head(model.neck(map1.detach(), map2, map3, map4)).sum().backward()
 
 print("stage 1 parameters with a gradient:", has_gradient(model.backbone.stage1))
@@ -713,11 +715,8 @@ def train_encoder(forward):
 # %%
 _, right = measure(encoder, plainly, ids)
 rows, traces = {}, {}
-for name, forward in (
-    ("plain", plainly),
-    ("reentrant", whole_reentrant),
-    ("non-reentrant", whole_non_reentrant),
-):
+versions = {"plain": plainly, "reentrant": whole_reentrant, "non-reentrant": whole_non_reentrant}
+for name, forward in versions.items():
     traces[name], found = measure(encoder, forward, ids)
     rows[name] = {
         "body gradients": has_gradient(encoder.body),

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 os.environ["CLINIC_OFFLINE"] = "1"
+torch.set_num_threads(1)  # the models are small, and spinning threads crawl on a busy machine
 
 
 def pytest_runtest_setup(item):

@@ -70,7 +70,7 @@ def _shrink(output: NotebookNode) -> None:
     """Keep one copy of a picture, with few colours."""
     picture = Image.open(BytesIO(b64decode(output.data["image/png"]))).convert("RGB")
     smaller = BytesIO()
-    picture.quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
+    picture.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
         smaller, "png", optimize=True
     )
     output.data["image/png"] = b64encode(smaller.getvalue()).decode()

@@ -1,5 +1,7 @@
 """Gets a kernel ready for a lesson."""
 
+import os
+
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -8,9 +10,13 @@ from .._text import device_text
 
 
 def prepare() -> torch.device:
-    """Seed PyTorch, pay its first-use costs so that they spoil no measurement, and return the device."""
+    """Set PyTorch up for steady measurements, seed it, and return the device."""
     device = lesson_device()
     torch.set_grad_enabled(True)
+    # PyTorch's threads wait for each other by spinning. If they have to share cores with a browser or
+    # with another learner, small models run several times slower than on one thread.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    torch.set_num_threads(min(torch.get_num_threads(), max(1, cores // 2)))
     if device.type == "cuda":
         # Two correct runs should agree to rounding, so cuDNN may neither vary its method nor drop bits.
         torch.backends.cudnn.deterministic = True

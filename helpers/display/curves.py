@@ -62,7 +62,9 @@ def plot_curves(
         for name, series in lines.items():
             xs, ys = _points(series, smooth)
             whole &= bool((xs % 1 == 0).all())
-            style = _STYLES[names.index(name) % len(_STYLES)] | ({"marker": ""} if len(xs) > 16 else {})
+            style = dict(_STYLES[names.index(name) % len(_STYLES)])
+            if len(xs) > 16:
+                style["marker"] = ""
             (legend[name],) = axes.plot(xs, ys, **style)
             endings += [f"{label}, {name}: from {ys[0]:.3g} to {ys[-1]:.3g}."] if len(ys) else []
         label_axes(axes, x, label)
@@ -84,6 +86,6 @@ def _points(series: Series, smooth: int) -> tuple[np.ndarray, np.ndarray]:
         return np.array(list(series), dtype=float), np.array([float(y) for y in series.values()])
     ys = np.array([float(y) for y in series])
     xs = np.arange(1, len(ys) + 1)
-    if smooth > 1 and len(ys):
-        ys = np.convolve(ys, np.ones(smooth))[: len(ys)] / np.minimum(xs, smooth)
+    if 1 < smooth <= len(ys):
+        return xs[smooth - 1 :], np.convolve(ys, np.ones(smooth) / smooth, "valid")
     return xs, ys

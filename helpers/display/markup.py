@@ -34,7 +34,7 @@ def code(text: str, *, shaded: bool = True) -> str:
     ground = "background:#8888881f;padding:6px 10px" if shaded else "background:none;padding:0"
     return (
         f'<pre style="{ground};margin:4px 0;font-size:12px;line-height:1.4;white-space:pre-wrap;'
-        f'overflow-wrap:anywhere">{escape(text)}</pre>'
+        f'word-break:normal;overflow-wrap:anywhere">{escape(text)}</pre>'
     )
 
 

@@ -14,6 +14,7 @@ from .notes import Note, show
 
 _COLOURS = dict(zip(CATEGORIES, (BLUE, PURPLE, SKY, ORANGE, GREEN, "#C8C8C8"), strict=True))
 _HATCHES = dict(zip(CATEGORIES, ("", "xx", "..", "", "///", ""), strict=True))
+_SHORT = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
 _COLUMNS = 600  # about one for each pixel
 
 
@@ -85,9 +86,7 @@ def _draw(axes: Axes, trace: Trace, scale: int) -> dict[str, Any]:
     for name, start, stop in trace.phases if len(trace.phases) <= 40 else []:
         room = 1000 * (stop - start) / end * pixels
         axes.axvline(1000 * start, color=GREY, linewidth=0.6, linestyle=":")
-        text = (
-            name if room > 6.3 * len(name) else name[:3] + "." if room > 22 else name[0] if room > 7 else ""
-        )
+        text = next((word for word in (name, _SHORT[name]) if room > 6.5 * len(word)), "")
         axes.text(
             500 * (start + stop), 0.995, text, transform=across, ha="center", va="top", size=8, color="#555"
         )

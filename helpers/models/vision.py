@@ -67,7 +67,7 @@ class Neck(nn.Module):
 
     def forward(self, *maps: Tensor) -> Tensor:
         small = [nn.functional.avg_pool2d(features, features.shape[-1] // 2) for features in maps]
-        return self.mix(torch.cat(small, dim=1).flatten(1)).relu()
+        return self.mix(torch.cat(small, dim=1).flatten(1))
 
 
 class PyramidNet(nn.Module):

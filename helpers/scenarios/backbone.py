@@ -63,7 +63,10 @@ class Settings:
 
 @dataclass(frozen=True)
 class Step:
-    """One forward and backward pass. If backward failed there is an `error` and no `trace`."""
+    """One forward and backward pass. If backward failed there is an `error` and no `trace`.
+
+    `loss` comes from a second forward pass, so that its graph still has the tensors that it saved.
+    """
 
     model: PyramidNet
     loss: Tensor
@@ -86,15 +89,18 @@ def step(settings: Settings, device: torch.device) -> Step:
     model = _fresh_model(device)
     images = torch.randn(BATCH_SIZE, 3, 32, 32, device=device)
     labels = torch.randint(10, (BATCH_SIZE,), device=device)
+
+    def loss() -> Tensor:
+        return cross_entropy(settings.forward(model, images), labels)
+
     try:
         with track_memory(model) as trace:
-            loss = cross_entropy(settings.forward(model, images), labels)
-            loss.backward()
+            loss().backward()
     except RuntimeError as error:
         if not is_empty_replay(error):
             raise
-        return Step(model, loss, None, error.with_traceback(None), gradients(model))
-    return Step(model, loss, trace, None, gradients(model))
+        return Step(model, loss(), None, error.with_traceback(None), gradients(model))
+    return Step(model, loss(), trace, None, gradients(model))
 
 
 def statuses(found: Gradients, reference: Gradients) -> dict[str, Status]:
@@ -114,7 +120,7 @@ def train(
 ) -> list[float]:
     """The loss at each step. Every call starts from the same weights and sees the same batches."""
     model = _fresh_model(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     losses = []
     for batch, labels in images.batches(32, steps=steps, device=device):
         optimizer.zero_grad()

@@ -43,7 +43,7 @@ def test_thinning_a_timeline_keeps_its_peak_and_its_end(length, seed):
 
 
 def test_smoothing_is_a_trailing_mean():
-    assert _points([3, 5, 10, 0], smooth=2)[1].tolist() == [3, 4, 7.5, 5]
+    assert _points([3, 5, 10, 0], smooth=2)[1].tolist() == [4, 7.5, 5]
 
 
 def test_curves_name_their_data_and_refuse_nothing_to_plot():
