@@ -1,10 +1,10 @@
 # %% [markdown]
 # # Lesson 1. The checkpoint that stops a model learning
 #
-# Someone wraps the backbone of an object detector in `checkpoint(...)` to save memory. Memory falls.
-# Training runs, and the loss goes down. Yet the finished model is much worse. Someone else does the same
-# to BERT, which becomes smaller, *faster* and worse. Both asked on the PyTorch forum, and both had the
-# same bug.
+# Someone wraps a ResNet backbone in `checkpoint(...)` to save memory. Memory falls and training runs, yet the
+# finished model is worse. Someone else does the same to BERT, which becomes smaller, *faster* and worse.
+# Both asked on the PyTorch forum, in what we will call the **backbone thread** and the **BERT thread**. Both
+# show the signs of one bug.
 #
 # By the end you will be able to:
 #
@@ -39,6 +39,7 @@ device = kit.prepare()
 chain = kit.conv_chain(depth=8).to(device)
 x = torch.randn(16, 3, 32, 32, device=device)
 
+print("a block:   ", ", ".join(type(part).__name__ for part in chain[0]))
 print(f"parameters: {sum(p.nbytes for p in chain.parameters()) / MiB:.2f} MiB")
 print(f"batch:      {x.nbytes / MiB:.2f} MiB")
 
@@ -60,9 +61,10 @@ trace
 # %% [markdown]
 # The parameters are a sliver along the bottom. The mountain is made of **activations**: the intermediate
 # results of the forward pass. Autograd keeps them because backward needs them. To differentiate
-# `y = w * x` with respect to `w`, you have to remember `x`.
+# `y = w * x` with respect to `w`, you have to remember `x`. The grey fringe is **temporaries**: scratch space,
+# and gradients on their way back. They put the peak just after backward begins to free the activations.
 #
-# We can work out the mountain's height. Each block keeps four tensors, the results of its two
+# We can work out the height of the activations. Each block keeps four tensors, the results of its two
 # convolutions and its two ReLUs, and each holds 16 inputs × 16 channels × 32 × 32 pixels × 4 bytes.
 
 # %%
@@ -73,7 +75,7 @@ print(f"predicted {predicted / MiB:.1f} MiB, measured {measured / MiB:.1f} MiB")
 assert abs(measured - predicted) < 0.1 * predicted
 
 # %% [markdown]
-# The one tensor over is a normalisation's result, which lives only until its ReLU has run.
+# The one tensor over is a GroupNorm's result, which lives only until its ReLU has run.
 #
 # ## 2. What a checkpoint does
 #
@@ -169,12 +171,12 @@ kit.plot_curves("How does the trade change with depth?", charts, x="blocks", fro
 
 # %% [markdown]
 # Both peaks grow with depth, but at different rates: four tensors a block against one. With a single
-# block there is nothing to gain. The price is one more forward pass, which is usually between a quarter
-# and a half of a step.
+# block there is nothing to gain. The price is one more forward pass: in theory a third more time, though
+# the timings of so small a model are noisy.
 #
 # A segment can hold several blocks. Long segments keep fewer inputs, but each replay rebuilds more at
-# once. `checkpoint_sequential` cuts an `nn.Sequential` into equal segments, so let us try each count on the
-# 16-block chain.
+# once. `checkpoint_sequential` cuts an `nn.Sequential` into equal segments, and checkpoints all but the last,
+# which backward needs straight away. So one segment is just the plain model.
 
 # %%
 deep = kit.conv_chain(16).to(device)
@@ -190,6 +192,7 @@ for segments in (1, 2, 4, 8, 16):
     peaks[segments] = trace.peak / MiB
     times[segments] = kit.milliseconds(lambda: forward(deep, x).mean().backward())
 
+print("peak (MiB) by segments:", {segments: round(peak) for segments, peak in peaks.items()})
 charts = {"peak memory (MiB)": {"16 blocks": peaks}, "time of a step (ms)": {"16 blocks": times}}
 kit.plot_curves("How many segments are best?", charts, x="segments", from_zero=True)
 
@@ -200,7 +203,9 @@ kit.plot_curves("How many segments are best?", charts, x="segments", from_zero=T
 # ### What "reentrant" means
 #
 # PyTorch has two implementations of `checkpoint`. The older one, `use_reentrant=True`, is short enough to
-# write ourselves. It turns the whole segment into a single autograd operation.
+# write ourselves. It turns the whole segment into a single `autograd.Function`: an operation whose backward
+# you write yourself. `ctx` carries things from forward to backward, which returns one gradient for each
+# argument. You call it with `.apply(segment, x)`.
 
 
 # %%
@@ -213,7 +218,7 @@ class HandMadeCheckpoint(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, *output_gradients):
-        x = ctx.saved_tensors[0].detach().requires_grad_()
+        x = ctx.saved_tensors[0].detach().requires_grad_()  # a copy with no history
         with torch.enable_grad():
             outputs = ctx.segment(x)  # the replay
         torch.autograd.backward(outputs, output_gradients)  # a backward inside backward
@@ -241,13 +246,13 @@ for needs_gradient in (True, False):
 kit.table(rows, "Is the output of a trainable layer in the graph?")
 
 # %% [markdown]
-# That one `False` is the bug in both forum threads. The newer implementation, `use_reentrant=False`,
+# That one `False` is the bug that this lesson is about. The newer implementation, `use_reentrant=False`,
 # avoids it. It records the graph as usual, parameters and all, and only swaps each saved tensor for a
 # note of how to rebuild it.
 #
 # ## 3. The backbone that silently stops learning
 #
-# `PyramidNet` has the layout of the detector in the thread. A ResNet **backbone** makes four feature maps,
+# `PyramidNet` has the layout of the model in the backbone thread. A ResNet **backbone** makes four feature maps,
 # a **neck** mixes them, and a **head** gives the answer. As in the thread, we checkpoint the backbone and
 # the neck.
 
@@ -383,26 +388,26 @@ kit.table(scores, f"Test accuracy (%) after 200 steps, on {device.type.upper()}.
 # ### Two cures that look alike
 #
 # The forum's answer was to call `requires_grad_()` on the
-# image. It is tempting to call it on the checkpoint's *output* instead, since that is the flag which
-# reads `False`.
+# image. It is tempting to call it on the checkpoint's *output* instead, since that is where
+# `requires_grad` reads `False`.
 
 
 # %%
-def flag_the_input(model, images):
+def require_on_input(model, images):
     return broken(model, images.clone().requires_grad_())
 
 
-def flag_the_output(model, images):
+def require_on_output(model, images):
     maps = checkpoint(model.backbone, images, use_reentrant=True)
     maps = [feature_map.requires_grad_() for feature_map in maps]
     return model.head(checkpoint(model.neck, *maps, use_reentrant=True))
 
 
-kit.table({f.__name__: who_learns(f, x) for f in (flag_the_input, flag_the_output)}, "With a gradient")
+kit.table({f.__name__: who_learns(f, x) for f in (require_on_input, require_on_output)}, "With a gradient")
 
 # %% [markdown]
-# Flagging the input works, at the cost of a gradient for the image that nobody wants. Flagging the output
-# makes the flag read `True` and leaves the backbone just as cut off: it starts a new graph there, and
+# On the input it works, at the cost of a gradient for the image that nobody wants. On the output it makes
+# `requires_grad` read `True` and leaves the backbone just as cut off: it starts a new graph there, and
 # restores no history.
 #
 # And if you leave `use_reentrant` out? Let us ask your version of PyTorch.
@@ -416,11 +421,22 @@ except (TypeError, ValueError):
     print("This version makes you choose.")
 
 # %% [markdown]
-# **Always write `use_reentrant=False`.**
+# The warning may announce an exception that never came. Either way, **always write `use_reentrant=False`.**
 #
+# So `fixed` learns. Does it save memory?
+
+# %%
+model = kit.PyramidNet().to(device)
+plain, right = measure(model, plainly, x)
+whole, found = measure(model, fixed, x)
+
+assert same_gradients(found, right)
+print(f"fixed needs {whole.peak / plain.peak:.0%} of the plain peak")
+
+# %% [markdown]
 # ### Exercise 1: make it save memory
 #
-# `fixed` learns, but it saves very little: its one replay rebuilds the whole backbone at once. Write a
+# It saves nothing: its one replay rebuilds the whole backbone at once. Write a
 # forward pass that gives the same gradients in at most 70% of the plain peak. The stages are
 # `model.backbone.stage1` to `stage4`; each takes the previous one's map, and the neck takes all four.
 
@@ -451,7 +467,7 @@ kit.check_lean_forward(lean_forward)
 # %% [markdown]
 # ## 4. Frozen stages
 #
-# The detector in the thread also had its first stage **frozen**: deliberately kept from learning. There are
+# The backbone in the thread also had its first stage **frozen**: deliberately kept from learning. There are
 # three ways to do that, and they do different things.
 #
 # **Predict.** We freeze the middle one of three layers. In which cases does the *first* layer still learn?
@@ -478,7 +494,39 @@ kit.table(rows, "Parameters with a gradient")
 # `no_grad` and `detach` cut the graph, which also cuts off everything before them. Use the flag, unless
 # all that comes before is frozen too.
 #
+# ### Exercise 2: freeze a middle stage
+#
+# Write a forward pass in which `stage2` is frozen, every other part gets its full gradient, and the peak
+# stays within 70% of the plain one.
+
+
+# %% tags=["exercise"]
+def frozen_forward(model, images):
+    raise NotImplementedError
+
+
+kit.check_frozen_forward(frozen_forward)
+
+# %% [markdown] tags=["hint"]
+# Start from exercise 1. Of the three ways to freeze, only one lets the gradient pass through to `stage1`.
+
+
+# %% tags=["solution"]
+def frozen_forward(model, images):
+    model.backbone.stage2.requires_grad_(False)
+    maps, features = [], images
+    for stage in model.backbone.children():
+        features = checkpoint(stage, features, use_reentrant=False)
+        maps.append(features)
+    return model.head(model.neck(*maps))
+
+
+kit.check_frozen_forward(frozen_forward)
+
+# %% [markdown]
 # ### The `requires_grad` table
+#
+# The rest of this section clears up three puzzles from the thread. If you are short of time, go on to "Play".
 #
 # The thread's author printed `requires_grad` for the four feature maps, and got three different
 # answers. Here is their backbone, with stage 1 under `no_grad`, and a twin that uses the
@@ -512,7 +560,8 @@ for mode in (True, False, None):
 kit.table(rows, "requires_grad of the four maps (T: true, F: false)")
 
 # %% [markdown]
-# All three of the thread's printouts are here. A reentrant checkpoint is one operation, so its outputs
+# The thread's three printouts, F F F F, T T T T and F T T T, are all in the `no_grad` column.
+# A reentrant checkpoint is one operation, so its outputs
 # are all in the graph (T T T T) or all out of it (F F F F), whatever happens inside. The non-reentrant rows
 # are the plain rows: F T T T is simply the truth about a frozen first stage.
 #
@@ -522,24 +571,25 @@ kit.table(rows, "requires_grad of the four maps (T: true, F: false)")
 # too. Its replay asks backward to start from *every* output, and the first was made under `no_grad`.
 
 # %%
-images = x.clone().requires_grad_()
+x_with_grad = x.clone().requires_grad_()
 
 with kit.expect_error("does not require grad"):
-    maps = HandMadeCheckpoint.apply(no_grad_backbone, images)
+    maps = HandMadeCheckpoint.apply(no_grad_backbone, x_with_grad)
     by_no_grad.neck(*maps).sum().backward()
 
 # %% [markdown]
 # PyTorch's own reentrant checkpoint has since learned to skip such outputs, so the same code now works.
-# But if the *whole* segment runs under `no_grad`, nothing is left after the skipping.
+# But if the *whole* segment runs under `no_grad`, nothing is left after the skipping. (`torch.no_grad()(f)` is a
+# version of `f` that runs under `no_grad`.)
 
 # %%
-maps = checkpoint(no_grad_backbone, images, use_reentrant=True)
+maps = checkpoint(no_grad_backbone, x_with_grad, use_reentrant=True)
 by_no_grad.neck(*maps).sum().backward()
 print("with a gradient:", {name: has_gradient(s) for name, s in by_no_grad.backbone.named_children()})
 
 with kit.expect_error("none of output has requires_grad"):
     frozen_stage = torch.no_grad()(by_no_grad.backbone.stage1)
-    checkpoint(frozen_stage, images, use_reentrant=True).sum().backward()
+    checkpoint(frozen_stage, x_with_grad, use_reentrant=True).sum().backward()
 
 # %% [markdown]
 # A segment under `no_grad` keeps no activations anyway, so there is no reason to checkpoint it.
@@ -552,7 +602,7 @@ with kit.expect_error("none of output has requires_grad"):
 # %%
 model = kit.PyramidNet().to(device)
 
-map1, map2, map3, map4 = HandMadeCheckpoint.apply(model.backbone, images)
+map1, map2, map3, map4 = HandMadeCheckpoint.apply(model.backbone, x_with_grad)
 model.head(model.neck(map1.detach(), map2, map3, map4)).sum().backward()
 
 print("stage 1 parameters with a gradient:", has_gradient(model.backbone.stage1))
@@ -560,35 +610,6 @@ print("stage 1 parameters with a gradient:", has_gradient(model.backbone.stage1)
 # %% [markdown]
 # It is not. `detach` cut the path from the neck, but stage 2 was built from the original `map1`, and the
 # gradient comes back that way. A stage that was meant to keep its pretrained weights now trains.
-#
-# ### Exercise 2: freeze a middle stage
-#
-# Write a forward pass in which `stage2` is frozen, every other part gets its full gradient, and the peak
-# stays within 70% of the plain one.
-
-
-# %% tags=["exercise"]
-def frozen_forward(model, images):
-    raise NotImplementedError
-
-
-kit.check_frozen_forward(frozen_forward)
-
-# %% [markdown] tags=["hint"]
-# Start from exercise 1. Of the three ways to freeze, only one lets the gradient pass through to `stage1`.
-
-
-# %% tags=["solution"]
-def frozen_forward(model, images):
-    model.backbone.stage2.requires_grad_(False)
-    maps, features = [], images
-    for stage in model.backbone.children():
-        features = checkpoint(stage, features, use_reentrant=False)
-        maps.append(features)
-    return model.head(model.neck(*maps))
-
-
-kit.check_frozen_forward(frozen_forward)
 
 # %% [markdown]
 # ### Play
@@ -628,13 +649,13 @@ for segments in (1, 2, 3, 6):
 kit.table(rows, "Which of six layers learn?")
 
 # %% [markdown]
-# The last segment is never checkpointed, since backward needs it straight away. It keeps the output in
-# the graph and hides the loss of all the others. The test that works is to look, after backward, for
+# The last segment, which is never checkpointed, keeps the output in the
+# graph and hides the loss of all the others. The test that works is to look, after backward, for
 # trainable parameters whose `.grad` is `None`.
 #
 # ### "It changes in epoch 2"
 #
-# The thread's last post was never answered. Its author saw the output of `checkpoint_sequential` require
+# The backbone thread's last post was never answered. Its author saw the output of `checkpoint_sequential` require
 # a gradient in epoch 1, but not in epoch 2. Calling `requires_grad_()` helped a later checkpoint but not
 # that one. And during evaluation the flag read `True`.
 #
@@ -651,19 +672,22 @@ for phase in ("epoch 1", "validation", "epoch 2"):
     six.zero_grad()
     with torch.set_grad_enabled(phase != "validation"):
         features = checkpoint_sequential(six, 3, torch.ones(2, 4), use_reentrant=True)
-        rows[phase] = {"backbone output": features.requires_grad}
+        rows[phase] = {"(a) backbone output": features.requires_grad}
         output = checkpoint(neck, features.requires_grad_(), use_reentrant=True)
-        rows[phase] |= {"after `requires_grad_()`": features.requires_grad}
-        rows[phase] |= {"next checkpoint": output.requires_grad}
+        rows[phase] |= {"(b) the same, after `requires_grad_()`": features.requires_grad}
+        rows[phase] |= {"(c) next checkpoint": output.requires_grad}
     if phase != "validation":
         output.sum().backward()
         rows[phase]["backbone gradients"] = has_gradient(six)
 kit.table(rows, "requires_grad through two epochs")
 
 # %% [markdown]
-# All three symptoms appear, with no error. `requires_grad_()` works in place, even during validation,
-# which explains the `True` there. `use_reentrant=False` would not cure this one: validate with `eval()` and
-# `no_grad`, and leave the flags alone.
+# Column (a) turns `False` in epoch 2, with no error, while `requires_grad_()` keeps (c) `True`. During
+# validation only (b) reads `True`, so the fit depends on where the author printed. Epoch 1 was already
+# broken: only the last segment learned. The post also says that a plain `checkpoint` on the backbone gave `False`
+# after the first epoch; ours would give it from the start.
+#
+# `use_reentrant=False` would not cure this one. Validate with `eval()` and `no_grad`, and freeze nothing.
 #
 # Other causes fit part of the story. If you meet it, check these too:
 #
@@ -677,8 +701,8 @@ kit.table(rows, "requires_grad through two epochs")
 #
 # ## 6. Faster, smaller and worse
 #
-# In the second thread, all of BERT went into one reentrant checkpoint. It needed a fraction of the memory
-# and ran *faster*. That should worry you: a checkpoint adds work, so it can only make a step slower.
+# In the BERT thread, all of BERT went into one reentrant checkpoint. It needed a fraction of the memory
+# and ran *faster*. That should worry you: a checkpoint adds work, so the same batch should take longer.
 #
 # Our `Encoder` is a small transformer `body` with a `head`. Like BERT, it takes integer word ids.
 
@@ -721,7 +745,7 @@ for name, forward in versions.items():
     rows[name] = {
         "body gradients": has_gradient(encoder.body),
         "same as plain": same_gradients(found, right),
-        "peak (MiB)": traces[name].peak / MiB,
+        "peak (MiB)": traces[name].total_peak / MiB,
         "step (ms)": kit.milliseconds(lambda: forward(encoder, ids).sum().backward()),
         "accuracy (%)": train_encoder(forward),
     }
@@ -730,15 +754,15 @@ kit.table(rows, f"One checkpoint around the whole body, on {device.type.upper()}
 
 # %% [markdown]
 # One cause explains all three symptoms. Integers never require a gradient, so the body is cut off. It
-# keeps no activations (smaller), has no backward pass (faster), and stays as it started (worse). This
-# time the old cure, which the thread's last reply suggests, is not even possible.
+# keeps no activations (smaller), has no backward pass (faster), and stays as it started (worse). The
+# thread ends by discussing `requires_grad_()` on the input, but that cannot work on word ids.
 
 # %%
 with kit.expect_error("floating point"):
     ids.requires_grad_()
 
 # %% [markdown]
-# The table has a second surprise. The non-reentrant version is correct, and saves nothing.
+# The non-reentrant version is correct and, like `fixed` before it, saves nothing. The timelines show why.
 
 # %%
 assert traces["non-reentrant"].peak > 0.9 * traces["plain"].peak
@@ -801,9 +825,9 @@ def batchnorm_step(call):
     }
 
 
-rows = {"plain": batchnorm_step(plainly)}
-rows["checkpointed"] = batchnorm_step(lambda block, v: checkpoint(block, v, use_reentrant=False))
-kit.table(rows, "One step through BatchNorm and dropout")
+steps = {"plain": batchnorm_step(plainly)}
+steps["checkpointed"] = batchnorm_step(lambda block, v: checkpoint(block, v, use_reentrant=False))
+kit.table(steps, "One step through BatchNorm and dropout")
 
 # %% [markdown]
 # The gradient is right, so no gradient check would catch this. But the statistics that `eval()` will use
@@ -837,10 +861,10 @@ def careful_checkpoint(block, v):
 
 
 # %%
-rows["with spare buffers"] = batchnorm_step(careful_checkpoint)
+steps["with spare buffers"] = batchnorm_step(careful_checkpoint)
 
-assert rows["with spare buffers"] == rows["plain"]
-kit.table(rows, "One step through BatchNorm and dropout")
+assert steps["with spare buffers"] == steps["plain"]
+kit.table(steps, "One step through BatchNorm and dropout")
 
 # %% [markdown]
 # One more thing that a replay needs is its input, unchanged. A segment that *starts* with an in-place
@@ -856,6 +880,32 @@ with kit.expect_error("inplace operation"):
 # %% [markdown]
 # Cut somewhere else, or use `inplace=False` there.
 #
+# The replay also needs to run the same code. A `lambda` written in a loop looks its variables up when it is
+# *called*, and by backward the loop has moved on.
+
+# %%
+net = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+
+
+def lambda_in_a_loop(model, v):
+    for part in model:
+        v = checkpoint(lambda t: part(t).tanh(), v, use_reentrant=False)
+    return v
+
+
+def no_checkpoints(model, v):
+    for part in model:
+        v = part(v).tanh()
+    return v
+
+
+_, right = measure(net, no_checkpoints, torch.ones(2, 4))
+_, found = measure(net, lambda_in_a_loop, torch.ones(2, 4))
+print(f"no error, but the gradients are off by {kit.gradient_error(found, right):.0%}")
+
+# %% [markdown]
+# Every replay ran the last layer. Pass the module itself to `checkpoint`, as we have done all along.
+#
 # ## What to remember
 #
 # | Symptom | Cause | Fix |
@@ -869,3 +919,4 @@ with kit.expect_error("inplace operation"):
 # | Correct gradients, but no saving | One segment holds nearly everything | Checkpoint block by block |
 # | BatchNorm counts two batches a step | The replay repeats side effects | Give the replay spare buffers |
 # | `modified by an inplace operation` | A segment overwrites its own input | No in-place operation at its start |
+# | Wrong gradients, no error | A `lambda` in a loop replays the last layer | Pass the module itself |

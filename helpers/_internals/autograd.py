@@ -154,7 +154,7 @@ class _Reader:
         return self.recording
 
     def read_saved(self, fn: Any, node: Node) -> None:
-        for slot in _slots(type(fn)):
+        for slot in _slots(fn.__class__):
             try:
                 records = getattr(fn, _SAVED + slot)
                 if not isinstance(records, tuple | list):

@@ -31,6 +31,13 @@ def whole_body(reentrant):
     return lambda model, ids: model.head(checkpoint(model.body, ids, use_reentrant=reentrant).mean(1))
 
 
+def lambda_in_a_loop(model, ids):
+    words = model.body.embedding(ids)
+    for layer in model.body.layers:
+        words = checkpoint(lambda w: layer(w), words, use_reentrant=False)  # noqa: B023
+    return model.head(words.mean(1))
+
+
 @pytest.mark.parametrize(
     ("check", "answer", "advice"),
     [
@@ -49,6 +56,7 @@ def whole_body(reentrant):
         (kit.check_frozen_forward, staged(freeze="detach"), "comes back through `stage2`"),
         (kit.check_frozen_forward, staged(None, "flag"), "Checkpoint each stage"),
         (kit.check_frozen_forward, staged(True, "flag"), "No gradient reaches"),
+        (kit.check_encoder_forward, lambda_in_a_loop, "replays the loop's last layer"),
         (kit.check_encoder_forward, whole_body(True), "Word ids never need one"),
         (kit.check_encoder_forward, whole_body(False), "rebuilds all their activations"),
         (kit.check_encoder_forward, lambda model, ids: model(ids.requires_grad_()), "floating point"),

@@ -21,7 +21,10 @@ Forward = Callable[[Any, Tensor], Tensor]
 _CUT_OFF = (
     "A reentrant checkpoint whose input needs no gradient cuts off all that is in it, and so does `no_grad`."
 )
-_CUT_PATH = "One of the paths from the loss to those parameters is cut: look for `detach` and `no_grad`."
+_CUT_PATH = (
+    "Either `detach` or `no_grad` cuts a path from the loss, or a replay runs other code than the forward "
+    "pass did: a `lambda` made in a loop replays the loop's last layer. Pass the layer itself."
+)
 
 
 def _compare(
@@ -80,8 +83,8 @@ def check_frozen_forward(forward: Forward) -> str:
     found, right, peak, plain_peak = _compare(forward, model, plain, *_images())
     if any(value is not None for value in within("backbone.stage2", found).values()):
         raise Wrong(
-            "`stage2` still gets a gradient, so it is not frozen. Detaching the copy that goes to the neck "
-            "leaves the path through `stage3` open."
+            "`stage2` still gets a gradient, so it is not frozen. Assigning to a module's `requires_grad` "
+            "does nothing, and detaching the neck's copy of a map leaves the path through `stage3` open."
         )
     advice = "`stage1` needs the gradient that comes back through `stage2`; `no_grad` and `detach` block it."
     require_gradients(found, right, if_missing=_CUT_OFF, if_wrong=advice)
@@ -97,5 +100,5 @@ def check_encoder_forward(forward: Forward) -> str:
     batch = sentiment_batch(64, seed=0, device=lesson_device())
     found, right, peak, plain_peak = _compare(forward, model, deepcopy(model), *batch)
     require_gradients(found, right, if_missing=_CUT_OFF + " Word ids never need one.", if_wrong=_CUT_PATH)
-    advice = "One checkpoint around all the layers rebuilds all their activations at once."
+    advice = "Your segments are too long: a replay rebuilds all their activations at once."
     return _require_saving(peak, plain_peak, 0.5, advice)

@@ -18,6 +18,8 @@ from .turns import TURN, take_turns_with_cells
 Progress = Callable[[float], None]
 
 _FRAME = "1px solid #8886"
+# By default the chosen button is only a shade darker than the others.
+_STYLE = "<style>.clinic-panel .mod-active {font-weight:bold;box-shadow:inset 0 -3px #0072B2}</style>"
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,9 @@ class Panel:
         self._output = widgets.HTML()
         self._view = View("")
         self._failure: Exception | None = None  # a fault in the panel itself, kept for the tests
-        lines = [widgets.HTML(f"<b>{escape(title)}</b>")]
+        lines = [widgets.HTML(f"{_STYLE}<b>{escape(title)}</b>")]
         for caption, row in rows.items():
-            label = widgets.Label(caption, layout=widgets.Layout(flex="0 0 150px"))
+            label = widgets.Label(caption, layout=widgets.Layout(flex="0 0 165px"))
             inputs = [self._inputs[control.name] for control in row]
             lines.append(widgets.HBox([label, widgets.HBox(inputs, layout={"flex_flow": "row wrap"})]))
         self._button = self._bar = None
@@ -115,7 +117,7 @@ class Panel:
     def _picture(self) -> str:
         """The starting state as plain HTML, from which the notebook build makes a static picture."""
         rows = "".join(
-            f'<div style="display:flex;align-items:center;margin:6px 0"><span style="flex:0 0 150px">'
+            f'<div style="display:flex;align-items:center;margin:6px 0"><span style="flex:0 0 165px">'
             f"{escape(caption)}</span><span>{''.join(control.picture() for control in row)}</span></div>"
             for caption, row in self._rows.items()
         )
