@@ -15,7 +15,7 @@ from .chart import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SKY, VERMILION, Chart
 Series = Sequence[float] | Mapping[Any, float]
 
 # The first line is broad and pale, so that a later one that lies exactly on it still shows.
-_STYLES: list[dict[str, Any]] = [
+STYLES: list[dict[str, Any]] = [
     {"color": SKY, "linewidth": 4, "marker": "o", "markersize": 7},
     {"color": VERMILION, "linewidth": 1.8, "marker": "s", "markersize": 5},
     {"color": INK, "linewidth": 1.3, "linestyle": "--", "marker": "^", "markersize": 4},
@@ -43,7 +43,6 @@ def plot_curves(
     smooth: int = 1,
     log: Collection[str] = (),
     from_zero: bool = False,
-    width: int = 820,
 ) -> Chart:
     """Charts side by side: `{y label: {line name: values}}`.
 
@@ -53,16 +52,16 @@ def plot_curves(
     names = list(dict.fromkeys(name for lines in charts.values() for name in lines))
     if not names:
         raise ValueError("There is nothing to plot. Pass {y label: {line name: values}}.")
-    columns = max(1, min(len(names), (width - 20) // (7 * max(map(len, names)) + 55)))
+    columns = max(1, min(len(names), 800 // (7 * max(map(len, names)) + 55)))
     caption = subtitle(device, data) + (f". Mean of {smooth} steps" if smooth > 1 else "")
-    frame = Frame(title, caption, len(charts), width=width, legend_rows=-(-len(names) // columns))
+    frame = Frame(title, caption, len(charts), legend_rows=-(-len(names) // columns))
     legend, endings = {}, []
     for axes, (label, lines) in zip(frame.axes, charts.items(), strict=True):
         whole = True
         for name, series in lines.items():
-            xs, ys = _points(series, smooth)
+            xs, ys = points(series, smooth)
             whole &= bool((xs % 1 == 0).all())
-            style = dict(_STYLES[names.index(name) % len(_STYLES)])
+            style = dict(STYLES[names.index(name) % len(STYLES)])
             if len(xs) > 16:
                 style["marker"] = ""
             (legend[name],) = axes.plot(xs, ys, **style)
@@ -81,7 +80,7 @@ def plot_curves(
     return frame.finish(" ".join(endings))
 
 
-def _points(series: Series, smooth: int) -> tuple[np.ndarray, np.ndarray]:
+def points(series: Series, smooth: int) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(series, Mapping):
         return np.array(list(series), dtype=float), np.array([float(y) for y in series.values()])
     ys = np.array([float(y) for y in series])

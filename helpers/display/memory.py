@@ -12,7 +12,7 @@ from . import markup
 from .chart import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SKY, Chart, Frame, label_axes
 from .notes import Note, show
 
-_COLOURS = dict(zip(CATEGORIES, (BLUE, PURPLE, SKY, ORANGE, GREEN, "#C8C8C8"), strict=True))
+COLOURS = dict(zip(CATEGORIES, (BLUE, PURPLE, SKY, ORANGE, GREEN, "#C8C8C8"), strict=True))
 _HATCHES = dict(zip(CATEGORIES, ("", "xx", "..", "", "///", ""), strict=True))
 _SHORT = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
 _COLUMNS = 600  # about one for each pixel
@@ -23,7 +23,6 @@ def plot_memory(
     title: str = "Where does the memory go?",
     *,
     against: tuple[str, int] | None = None,
-    width: int = 820,
 ) -> Chart:
     """Stacked memory over time, for one trace or for several on one scale.
 
@@ -33,21 +32,17 @@ def plot_memory(
     if not named or not all(isinstance(trace, Trace) for trace in named.values()):
         raise TypeError("plot_memory takes a trace from track_memory, or a dict from names to traces.")
     devices = " and ".join(dict.fromkeys(device_text(trace.device) for trace in named.values()))
-    narrow = width < 700
     frame = Frame(
         title,
         f"Tensor memory, measured on {devices}",
         len(named),
-        width=width,
-        height=280 if narrow else 350,
+        height=350,
         gap=22,
         top=70 if any(named) else 52,
-        legend_rows=2 if narrow else 1,
+        legend_rows=2 if against else 1,
     )
     highest = max(1, against[1] if against else 0, *(trace.total_peak for trace in named.values()))
-    unit, scale = next(
-        u for u in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("B", 1)) if highest >= u[1]
-    )
+    unit, scale = unit_for(highest)
     legend: dict[str, Any] = {}
     for axes, (name, trace) in zip(frame.axes, named.items(), strict=True):
         legend |= _draw(axes, trace, scale)
@@ -59,22 +54,34 @@ def plot_memory(
             line = axes.axhline(against[1] / scale, color=INK, linestyle="--", linewidth=1)
             legend[f"{against[0]}: {size_text(against[1])}"] = line
     order = [*(name for name in CATEGORIES if name in legend), *(n for n in legend if n not in CATEGORIES)]
-    frame.legend({name: legend[name] for name in order}, -(-len(order) // 2) if narrow else len(order))
+    frame.legend({name: legend[name] for name in order}, -(-len(order) // 2) if against else len(order))
     peaks = (f"{name or 'It'} peaks at {size_text(trace.total_peak)}." for name, trace in named.items())
     return frame.finish(" ".join(peaks))
 
 
-def _draw(axes: Axes, trace: Trace, scale: int) -> dict[str, Any]:
+def unit_for(size: int) -> tuple[str, int]:
+    return next(u for u in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("B", 1)) if size >= u[1])
+
+
+def phase_label(name: str, pixels: float) -> str:
+    return next((word for word in (name, _SHORT[name]) if pixels > 6.5 * len(word)), "")
+
+
+def layers_of(trace: Trace, scale: int) -> tuple[np.ndarray, np.ndarray]:
+    """Times in milliseconds, and one row of sizes for each category, thinned to what a picture can show."""
     seconds, sizes = trace.timeline()
-    end = 1000 * trace.seconds
     times = 1000 * np.array([0.0, *seconds])
     layers = np.array([[0, *sizes[name]] for name in CATEGORIES]) / scale
     keep = _thin(times, layers.sum(0))
-    times, layers = np.append(times[keep], end), layers[:, [*keep, keep[-1]]]
-    tops = layers.cumsum(0)
+    return np.append(times[keep], 1000 * trace.seconds), layers[:, [*keep, keep[-1]]]
+
+
+def _draw(axes: Axes, trace: Trace, scale: int) -> dict[str, Any]:
+    times, layers = layers_of(trace, scale)
+    tops, end = layers.cumsum(0), times[-1]
     areas = {
         name: axes.fill_between(
-            times, top - layer, top, step="post", facecolor=_COLOURS[name], hatch=_HATCHES[name],
+            times, top - layer, top, step="post", facecolor=COLOURS[name], hatch=_HATCHES[name],
             edgecolor="#FFFFFF99", linewidth=0,
         )
         for name, layer, top in zip(CATEGORIES, layers, tops, strict=True)
@@ -86,7 +93,7 @@ def _draw(axes: Axes, trace: Trace, scale: int) -> dict[str, Any]:
     for name, start, stop in trace.phases if len(trace.phases) <= 40 else []:
         room = 1000 * (stop - start) / end * pixels
         axes.axvline(1000 * start, color=GREY, linewidth=0.6, linestyle=":")
-        text = next((word for word in (name, _SHORT[name]) if room > 6.5 * len(word)), "")
+        text = phase_label(name, room)
         axes.text(
             500 * (start + stop), 0.995, text, transform=across, ha="center", va="top", size=8, color="#555"
         )

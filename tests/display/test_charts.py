@@ -1,7 +1,9 @@
 import subprocess
 import sys
 import warnings
+from base64 import b64decode
 from io import BytesIO
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -12,8 +14,9 @@ from PIL import Image
 
 from helpers import kit, track_memory
 from helpers._text import size_text
-from helpers.display.curves import _points
+from helpers.display.curves import points
 from helpers.display.memory import _thin
+from helpers.display.sketch import sketch_curves, sketch_memory
 
 
 def test_a_memory_chart_names_its_device_and_peak_and_shows_activations(device):
@@ -43,7 +46,7 @@ def test_thinning_a_timeline_keeps_its_peak_and_its_end(length, seed):
 
 
 def test_smoothing_is_a_trailing_mean():
-    assert _points([3, 5, 10, 0], smooth=2)[1].tolist() == [4, 7.5, 5]
+    assert points([3, 5, 10, 0], smooth=2)[1].tolist() == [4, 7.5, 5]
 
 
 def test_curves_name_their_data_and_refuse_nothing_to_plot():
@@ -79,3 +82,23 @@ def test_only_the_expected_warning_is_calmed(capsys):
 def test_the_instruments_load_no_drawing_library():
     code = "import sys, helpers; helpers.track_memory; print({'matplotlib', 'ipywidgets'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def shapes(html):
+    svg = ElementTree.fromstring(b64decode(html.split("base64,")[1].split('"')[0]))
+    lines = [line.get("points").split() for line in svg.findall("{*}polyline")]
+    return [[tuple(map(float, point.split(","))) for point in line] for line in lines], list(svg.itertext())
+
+
+def test_a_sketched_curve_is_to_scale_and_skips_what_is_not_finite():
+    (line,), texts = shapes(sketch_curves("<t>", "y", {"a&b": [0, 1, float("nan"), 4]}))
+    (x0, y0), (x1, y1), (x2, y2) = line
+    assert ((x2 - x0) / (x1 - x0), (y2 - y0) / (y1 - y0)) == pytest.approx((3, 4), rel=0.01)
+    assert {"<t>", "a&b"} <= set(texts)
+
+
+def test_a_sketched_timeline_touches_a_line_at_its_own_peak():
+    with track_memory() as trace:
+        torch.ones(1000).exp()
+    (area, *_, mark), _ = shapes(sketch_memory(trace, against=("peak", trace.total_peak)))
+    assert min(y for _, y in area) == mark[0][1]

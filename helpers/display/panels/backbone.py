@@ -12,7 +12,7 @@ from ...scenarios.gradients import Gradients, within
 from .. import markup
 from ..curves import plot_curves
 from ..graph import draw_graph
-from ..memory import plot_memory
+from ..sketch import sketch_memory
 from .controls import Choice, Control, Slider, Toggle
 from .panel import Panel, Progress, View, graph_html
 
@@ -80,12 +80,12 @@ def checkpoint_panel() -> Panel:
             rows.append((part, count, f"{_SIGNS[status]} {status}"))
         reached = {name for name, value in result.gradients.items() if value is not None}
         graph = draw_graph(result.loss, result.model, reached=reached)
-        chart = plot_memory(result.trace, against=("plain peak", plain_peak), width=440)
+        chart = sketch_memory(result.trace, against=("plain peak", plain_peak))
         peak = result.trace.total_peak
         return View(
             _verdict(settings, statuses, peak, plain_peak),
             "good" if set(statuses.values()) <= {"learns", "frozen"} else "bad",
-            [graph_html(graph), code + markup.table(rows) + chart.html()],
+            [graph_html(graph), code + markup.table(rows) + chart],
         )
 
     return Panel("One step, your settings", _ROWS, run)
