@@ -1,27 +1,11 @@
-"""Each lesson runs in JupyterLab, and a click on its panel changes what the panel shows."""
-
 import pytest
+from lesson_page import panels, pictures
 from playwright.sync_api import expect
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=120_000)
 
 
-def panels(lab, lesson):
-    lab.open(lesson)
-    lab.run_all()
-    expect(lab.page.locator(".jp-Cell [data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
-    return lab.page.locator(".clinic-panel")
-
-
-def pictures(panel):
-    """The sources of a panel's pictures, all of which the browser must have been able to draw."""
-    images = panel.locator(".clinic-view img")
-    assert all(images.evaluate_all("all => Promise.all(all.map(i => i.decode().then(() => i.naturalWidth)))"))
-    return set(images.evaluate_all("all => all.map(image => image.src)"))
-
-
-def test_checkpoint_basics(lab):
+def test_the_lesson_runs_and_its_panels_answer_clicks(lab):
     step, training = (panels(lab, "01_checkpoint_basics").nth(0), lab.page.locator(".clinic-panel").nth(1))
     expect(step).to_contain_text("stage4 get no gradient")
     broken = pictures(step)

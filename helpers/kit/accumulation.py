@@ -1,0 +1,3 @@
+"""Names from lesson 04."""
+
+__all__: list[str] = []

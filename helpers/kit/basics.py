@@ -1,0 +1,37 @@
+"""Names from lesson 01, and those that every lesson uses."""
+
+from ..course.exercises.checkpointing import check_encoder_forward, check_frozen_forward, check_lean_forward
+from ..course.prepare import prepare
+from ..display.curves import plot_curves
+from ..display.memory import plot_memory
+from ..display.notes import expect_error, expect_warning, table
+from ..display.panels.backbone import checkpoint_panel, training_panel
+from ..models import Encoder, PyramidNet, conv_chain, sentiment_batch
+from ..scenarios.gradients import gradient_error, gradients, has_gradient, same_gradients
+from ..scenarios.timing import milliseconds
+
+MiB = 2**20
+
+__all__ = [
+    "Encoder",
+    "MiB",
+    "PyramidNet",
+    "check_encoder_forward",
+    "check_frozen_forward",
+    "check_lean_forward",
+    "checkpoint_panel",
+    "conv_chain",
+    "expect_error",
+    "expect_warning",
+    "gradient_error",
+    "gradients",
+    "has_gradient",
+    "milliseconds",
+    "plot_curves",
+    "plot_memory",
+    "prepare",
+    "same_gradients",
+    "sentiment_batch",
+    "table",
+    "training_panel",
+]

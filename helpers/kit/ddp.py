@@ -1,0 +1,3 @@
+"""Names from lesson 02."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Names from lesson 03."""
+
+__all__: list[str] = []
