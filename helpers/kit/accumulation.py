@@ -1,3 +1,5 @@
 """Names from lesson 04."""
 
-__all__: list[str] = []
+from ..models.lenet import LeNet
+
+__all__ = ["LeNet"]

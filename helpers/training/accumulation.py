@@ -1,0 +1,202 @@
+"""One large batch's gradient, in the memory of one micro-batch.
+
+    def loss_fn(batch):
+        images, labels = batch
+        return cross_entropy(model(images), labels, reduction="sum"), len(labels)
+
+    optimizer.zero_grad()
+    mean_loss = accumulate(model, micro_batches, loss_fn)
+    optimizer.step()
+
+The total count is known only after the last micro-batch. So earlier gradients are set aside, the new ones
+are summed and then divided, and only then are the two added.
+"""
+
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+
+from .accumulation_ranks import Ranks, Totals
+
+Batch = TypeVar("Batch")
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_ORDER = "The call is accumulate(model, micro_batches, loss_fn)."
+_CONTRACT = "loss_fn must return (summed loss, count), as in `loss.sum(), len(labels)`"
+
+
+def accumulate(
+    model: nn.Module,
+    micro_batches: Iterable[Batch],
+    loss_fn: Callable[[Batch], tuple[Tensor, float | Tensor]],
+    *,
+    scaler: GradScaler | None = None,
+) -> float:
+    """Add the gradient of total loss / total count to `.grad`, and return that mean loss.
+
+    `loss_fn(batch)` returns the summed loss, and the count that a mean would divide it by: samples, real
+    tokens or class weights. With a `scaler` the gradients are scaled, as by `scaler.scale(loss).backward()`.
+    Under DistributedDataParallel, every rank makes this call and the totals cover all ranks.
+    After an error, `.grad` is as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}. {_ORDER}")
+    modules = dict(model.named_modules())
+    ranks, gradient, totals = Ranks(modules.values()), _GradientSum(scaler), Totals()
+    try:
+        with ranks.working_alone(totals):
+            if not callable(loss_fn):
+                raise TypeError(f"loss_fn must be a function, not {type(loss_fn).__name__}. {_ORDER}")
+            for parameter in model.parameters():
+                gradient.set_aside(parameter)
+            for batch in micro_batches:
+                loss, count = _checked(loss_fn(batch))
+                totals.batches += 1
+                # A micro-batch with nothing to count may have a constant loss, or the mean of nothing.
+                if count or (loss.requires_grad and not loss.isnan()):
+                    gradient.add(loss, count)
+                if count or not loss.isnan():
+                    totals.loss += loss.detach().to(torch.promote_types(loss.dtype, torch.float32))
+                totals.count += count
+                del batch, loss
+        if not totals.batches:
+            raise ValueError("There are no micro-batches. If you passed an iterator, it may be used up.")
+        if not totals.count:
+            raise ValueError(
+                "The total count is zero, so there is no mean loss. If every target is padding, skip this "
+                "update; otherwise check the count that loss_fn returns."
+            )
+        _warn_of_batch_norm(modules, totals.batches, ranks.size)
+        mean_loss = float(totals.loss) / totals.count
+        gradient.change_unit(totals.count / ranks.size)
+        ranks.average()
+        if scaler is not None and ranks.size > 1:  # a rank with no micro-batch has not started its scaler
+            scaler.scale(torch.zeros((), device=ranks.device))
+    except BaseException:
+        gradient.undo()
+        raise
+    gradient.keep()
+    return mean_loss
+
+
+class _GradientSum:
+    """Holds the gradient of (the losses so far) / `unit` in `.grad`, apart from what was there before."""
+
+    def __init__(self, scaler: GradScaler | None) -> None:
+        self.scaler = scaler
+        self.unit = 0.0
+        # By id: the tensor, and its earlier gradient. Weak, so that an input that requires grad is freed.
+        self.earlier: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
+
+    def set_aside(self, tensor: Tensor) -> None:
+        known = self.earlier.get(id(tensor))
+        if tensor.requires_grad and (known is None or known[0]() is not tensor):
+            earlier = tensor.grad
+            self.earlier[id(tensor)] = weakref.ref(tensor), earlier
+            # Zeros can stay, which saves a copy: dividing does them no harm, and they are easy to put back.
+            if earlier is not None and (earlier.is_sparse or earlier.count_nonzero()):
+                tensor.grad = None
+
+    def tensors(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        for reference, earlier in self.earlier.values():
+            if (tensor := reference()) is not None:
+                yield tensor, earlier
+
+    def add(self, loss: Tensor, count: float) -> None:
+        if not loss.requires_grad:
+            raise ValueError(
+                "The loss does not require grad. Look for no_grad, detach() or a wholly frozen model."
+            )
+        for leaf in _leaves(loss):  # loss_fn may train tensors that are not the model's
+            self.set_aside(leaf)
+        # Backward starts from about a mean. A sum's gradient, times the scaler's factor, overflows float16.
+        if not self.unit:
+            self.unit = count or 1.0
+        elif count > 2 * self.unit:
+            self.change_unit(count)
+        share = loss / self.unit
+        kind = loss.device.type
+        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+            (share if self.scaler is None else self.scaler.scale(share)).backward()
+
+    @torch.no_grad()
+    def change_unit(self, unit: float) -> None:
+        if unit != self.unit:
+            for tensor, _ in self.tensors():
+                if tensor.grad is not None:
+                    tensor.grad.mul_(self.unit / unit)
+        self.unit = unit
+
+    @torch.no_grad()
+    def keep(self) -> None:
+        for tensor, earlier in self.tensors():
+            new = tensor.grad
+            if earlier is None or earlier is new:
+                continue
+            if new is None:
+                tensor.grad = earlier
+            elif earlier.is_sparse and not new.is_sparse:
+                new.add_(earlier)
+            else:
+                tensor.grad = earlier.add_(new)  # in place: it may be a view of a larger buffer
+
+    @torch.no_grad()
+    def undo(self) -> None:
+        for tensor, earlier in self.tensors():
+            if earlier is not None and tensor.grad is earlier:
+                earlier.zero_()
+            tensor.grad = earlier
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors whose `.grad` a backward pass from `loss` adds to."""
+    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(loss).node]
+    seen = {None, *waiting}
+    while waiting:
+        node = waiting.pop()
+        edges = node.next_functions
+        if not edges and (leaf := getattr(node, "variable", None)) is not None:
+            yield leaf
+        for child, _ in edges:
+            if child not in seen:
+                seen.add(child)
+                waiting.append(child)
+
+
+def _checked(result: Any) -> tuple[Tensor, float]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"{_CONTRACT}. It returned a {type(result).__name__} that is not such a pair.")
+    loss, count = result
+    if not isinstance(loss, Tensor) or not loss.is_floating_point():
+        kind = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(f"{_CONTRACT}. The loss must be a floating-point tensor, not {kind}.")
+    if loss.numel() != 1:
+        raise ValueError(f"{_CONTRACT}. The loss has shape {list(loss.shape)}: sum it.")
+    if isinstance(count, Tensor) and (count.numel() != 1 or count.requires_grad):
+        raise ValueError(f"{_CONTRACT}. The count must be one number that needs no gradient.")
+    if not hasattr(count, "__float__"):
+        raise TypeError(f"{_CONTRACT}. The count must be a number, not {type(count).__name__}.")
+    count = float(count)
+    if not 0 <= count < math.inf:
+        raise ValueError(f"{_CONTRACT}. The count must be finite and not negative; it is {count}.")
+    return loss.reshape(()) if loss.dim() else loss, count
+
+
+def _warn_of_batch_norm(modules: dict[str, nn.Module], batches: int, ranks: int) -> None:
+    for name, module in modules.items():
+        if isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None):
+            if batches > (ranks if isinstance(module, nn.SyncBatchNorm) and module.training else 1):
+                warnings.warn(
+                    f"BatchNorm ({name or 'the model'}) takes its statistics from each micro-batch, so the "
+                    "gradient differs from one large batch's. For equal gradients use GroupNorm or "
+                    "LayerNorm, or put BatchNorm in eval mode with running statistics.",
+                    stacklevel=3,
+                )
+                return
