@@ -192,7 +192,7 @@ def test_from_a_notebook_with_its_classes_and_its_cells_in_the_traceback():
         "import torch, helpers\ntorch.ones(2, requires_grad=True).sum().backward()",
         "class Net(torch.nn.Linear):\n    def forward(self, x):\n        return 1 / x",
         "print(helpers.run_ranks(lambda rank, size: Net(1, 1)(rank + 1)))",
-        "try:\n    helpers.run_ranks(lambda rank, size: Net(1, 1)(rank))\nexcept RuntimeError as e:\n    print(e)",
+        "try: helpers.run_ranks(lambda rank, size: Net(1, 1)(rank))\nexcept RuntimeError as e: print(e)",
     ]
     notebook = execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells]))
     assert notebook.cells[2].outputs[0].text == "[1.0, 0.5]\n"

@@ -1,13 +1,24 @@
 """Packs a function for the ranks, with what they need to run it as the caller would."""
 
 import linecache
+import marshal
 import os
 import pickle
 import sys
 import time
 from collections.abc import Callable
+from io import BytesIO
+from types import CodeType
+from typing import Any
 
 import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop its file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 def pack(fn: Callable[..., object], timeout: float | None, **settings: object) -> bytes:
@@ -33,7 +44,8 @@ def _pickled(fn: Callable[..., object]) -> bytes:
     try:
         if whole:
             cloudpickle.register_pickle_by_value(home)
-        return cloudpickle.dumps(fn)
+        _Pickler(packed := BytesIO()).dump(fn)
+        return packed.getvalue()
     except Exception as error:
         raise TypeError(
             f"The function cannot be sent to the ranks: {error}. It is copied with every variable that it "

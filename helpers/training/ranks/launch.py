@@ -9,9 +9,8 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -57,16 +56,16 @@ class Ranks:
     """Ranks that stay between jobs. They start with the first job, and are replaced after a fault."""
 
     def __init__(self, world_size: int = 2, backend: str | None = None) -> None:
-        if isinstance(world_size, bool) or not isinstance(world_size, Integral) or world_size < 1:
+        if isinstance(world_size, bool) or not isinstance(world_size, SupportsIndex) or world_size < 1:
             raise ValueError(f"world_size is the number of processes, 1 or more, not {world_size!r}.")
-        self.world_size = int(world_size)
-        self.backend = _choose_backend(backend, self.world_size)
+        self.world_size: int = int(world_size)
+        self.backend: str = _choose_backend(backend, self.world_size)
         self._start: type[Spawned | Forked] = Spawned
         self._group: _Group | None = None
-        self._busy = threading.RLock()
+        self._busy: threading.RLock = threading.RLock()
 
     def run(self, fn: Callable[[int, int], T], timeout: float | None = 60) -> list[T]:
-        if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
+        if timeout is not None and not (isinstance(timeout, SupportsFloat) and timeout > 0):
             raise ValueError(f"timeout is a number of seconds above 0, or None, not {timeout!r}.")
         timeout = None if timeout is None or timeout > 1e6 else float(timeout)
         deadline = time.monotonic() + (timeout or math.inf)

@@ -122,7 +122,8 @@ def be_parent() -> NoReturn:
     """Import PyTorch once, then fork fresh ranks for each order. An order for none ends those that run."""
     import torch._dynamo  # noqa: F401  # the first checkpoint or optimizer would import it, slowly
 
-    folder, ranks = None, {}  # process id -> rank
+    folder: Path | None = None
+    ranks: dict[int, int] = {}  # by process id
     while True:
         if select.select([0], [], [], 0.02 if ranks else None)[0]:
             line = sys.stdin.readline()
