@@ -160,7 +160,7 @@ def test_warm_ranks_stay_and_are_replaced_after_a_fault(leftovers):
     ids = ranks.run(lambda *_: os.getpid())
     assert ranks.run(lambda *_: os.getpid()) == ids
     psutil.Process(ids[0]).kill()
-    assert gone({ids[0]})
+    ranks._group.processes.ranks[0].wait()
     assert ranks.run(total) == [3, 3] and gone(ids)
     with pytest.raises(RankError, match="result cannot be sent back"):
         ranks.run(lambda *_: threading.Lock())
