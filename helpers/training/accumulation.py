@@ -191,12 +191,14 @@ def _checked(result: Any) -> tuple[Tensor, float]:
 
 def _warn_of_batch_norm(modules: dict[str, nn.Module], batches: int, ranks: int) -> None:
     for name, module in modules.items():
-        if isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None):
-            if batches > (ranks if isinstance(module, nn.SyncBatchNorm) and module.training else 1):
-                warnings.warn(
-                    f"BatchNorm ({name or 'the model'}) takes its statistics from each micro-batch, so the "
-                    "gradient differs from one large batch's. For equal gradients use GroupNorm or "
-                    "LayerNorm, or put BatchNorm in eval mode with running statistics.",
-                    stacklevel=3,
-                )
-                return
+        if not isinstance(module, _BATCH_NORMS) or not (module.training or module.running_mean is None):
+            continue
+        pooled = ranks if isinstance(module, nn.SyncBatchNorm) and module.training else 1
+        if batches > pooled:
+            warnings.warn(
+                f"BatchNorm ({name or 'the model'}) takes its statistics from each micro-batch, so the "
+                "gradient differs from one large batch's. For equal gradients use GroupNorm or LayerNorm, "
+                "or put BatchNorm in eval mode with running statistics.",
+                stacklevel=3,
+            )
+            return

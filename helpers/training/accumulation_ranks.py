@@ -7,7 +7,7 @@ micro-batches than another, or none, or fail. So the ranks work alone, and meet 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -37,6 +37,11 @@ class Ranks:
         self.size = 1
         if not self.wrappers:
             return
+        if any(wrapper.static_graph for wrapper in self.wrappers):
+            raise ValueError(
+                "Wrap the model without static_graph=True, which accumulate does not need. With it, DDP would "
+                "count the micro-batches as one step, and silently stop averaging in later ordinary steps."
+            )
         self.group = self.wrappers[0].process_group
         if any(wrapper.process_group is not self.group for wrapper in self.wrappers):
             raise ValueError("The model's DDP wrappers use different process groups. Give them the same one.")
@@ -59,7 +64,7 @@ class Ranks:
         # `no_sync` is not enough: under it, a forward pass may still wait for buffers or for a bucket order.
         own = [vars(wrapper).get("forward") for wrapper in self.wrappers]
         for wrapper in self.wrappers:
-            vars(wrapper)["forward"] = partial(_forward_alone, wrapper)
+            vars(wrapper)["forward"] = MethodType(_forward_alone, wrapper)
         try:
             yield
         except Exception:

@@ -52,7 +52,7 @@ def test_uneven_ranks_equal_one_process_between_ordinary_steps(tools):
 
     def work(rank, world_size):
         checked = 0
-        for flag in (None, "gradient_as_bucket_view", "find_unused_parameters", "static_graph", "sparse"):
+        for flag in (None, "gradient_as_bucket_view", "find_unused_parameters", "sparse"):
             reference, options = Net(), {} if flag in (None, "sparse") else {flag: True}
             model = DistributedDataParallel(Net(sparse=flag == "sparse"), **options)
             for turn, sizes in enumerate(([[3, 1, 7], [2]], [[], [4, 5]], [[2], []], [[1], [6, 1]]) * 2):
@@ -75,7 +75,7 @@ def test_uneven_ranks_equal_one_process_between_ordinary_steps(tools):
                 checked += 1
         return checked
 
-    assert on_two_ranks(work) == [40, 40]
+    assert on_two_ranks(work) == [32, 32]
 
 
 def test_an_error_on_one_rank_raises_on_all_and_the_next_call_works(tools):
@@ -178,7 +178,7 @@ def test_compiled_wrappers_inside_and_outside(tools):
         assert 0 < counts[0] == counts[2] and counts[3] == counts[5]
 
 
-def test_a_sharded_model_is_refused():
+def test_a_sharded_model_and_a_static_graph_are_refused():
     def work(rank, world_size):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
@@ -186,6 +186,8 @@ def test_a_sharded_model_is_refused():
         model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
         with pytest.raises(TypeError) as error:
             helpers.accumulate(model, [torch.ones(2)], lambda x: (model(x).sum(), 1))
+        with pytest.raises(ValueError, match="without static_graph"):
+            helpers.accumulate(DistributedDataParallel(nn.Linear(2, 2), static_graph=True), [], print)
         return str(error.value)
 
     assert all("FSDP" in message for message in on_two_ranks(work))
