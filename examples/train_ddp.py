@@ -1,0 +1,101 @@
+"""Lesson 02's training under torchrun, on one machine or many. See docs/torchrun.md.
+
+torchrun --standalone --nproc-per-node=2 examples/train_ddp.py
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from helpers.kit import Tracker, tracker_clip
+
+
+class CheckpointedTracker(Tracker):
+    """The checkpoint is inside the model, so that no replay calls the DDP wrapper."""
+
+    def forward(self, frame: Tensor, previous: Tensor | None) -> Tensor:
+        x = self.stem(frame)
+        if previous is not None:
+            x = x + self.recall(previous)
+        return self.head(checkpoint(self.block, x, use_reentrant=False))
+
+
+def clip_loss(model: nn.Module, frames: Tensor, positions: Tensor) -> Tensor:
+    losses, guess = [], None
+    for frame, position in zip(frames, positions, strict=True):
+        guess = model(frame, guess)
+        losses.append(mse_loss(guess, position))
+    return torch.stack(losses).sum()
+
+
+def train(options: argparse.Namespace, device: torch.device) -> None:
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)
+    model = (Tracker if options.plain else CheckpointedTracker)(width=64).to(device)
+    # Clips of one frame never use `recall`.
+    ddp = DistributedDataParallel(model, find_unused_parameters=options.frames == 1)
+    optimizer = torch.optim.Adam(ddp.parameters(), lr=3e-3)
+    if rank == 0:
+        print(f"{world_size} ranks, {dist.get_backend()} on {device.type.upper()}", flush=True)
+    for step in range(options.steps):
+        optimizer.zero_grad()
+        clip = tracker_clip(rank, step, frames=options.frames, size=options.batch_size, device=device)
+        loss = clip_loss(ddp, *clip)
+        loss.backward()
+        optimizer.step()
+        if step % 10 == 0 or step == options.steps - 1:
+            total = loss.detach().clone()
+            dist.all_reduce(total)  # every rank must take part, though only one prints
+            if rank == 0:
+                print(f"step {step + 1}: loss {total.item() / world_size / options.frames:.5f}", flush=True)
+    if options.save and rank == 0:
+        options.save.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(model.cpu().state_dict(), options.save)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def read_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Train lesson 02's tracker with DDP and checkpoints.")
+    parser.add_argument("--steps", type=positive, default=60)
+    parser.add_argument("--frames", type=positive, default=8, help="frames in a clip")
+    parser.add_argument("--batch-size", type=positive, default=64, help="clips for each rank")
+    parser.add_argument("--plain", action="store_true", help="use no checkpoints")
+    parser.add_argument("--cpu", action="store_true", help="use gloo on the CPU even if there are GPUs")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="a new file for the trained state_dict")
+    options = parser.parse_args()
+    if "LOCAL_RANK" not in os.environ:
+        parser.error("start this script with: torchrun --standalone --nproc-per-node=2 examples/train_ddp.py")
+    if options.save and os.environ["RANK"] == "0" and options.save.exists():
+        parser.error(f"{options.save} exists already. Give --save a new file name.")
+    return options
+
+
+def main() -> None:
+    options = read_options()
+    has_gpus = dist.is_nccl_available() and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device("cpu")
+    if has_gpus and not options.cpu:
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        train(options, device)
+        dist.barrier()  # no rank leaves while another still needs it
+    finally:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

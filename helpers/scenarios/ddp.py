@@ -1,0 +1,242 @@
+"""Checkpoints under DistributedDataParallel: settings in, what two real ranks did out."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from ..models.tracker import Clip, Tracker, tracker_clip
+from ..training.ranks import Ranks
+from .ddp_events import Recording, record_ddp
+from .gradients import TOLERANCE, Gradients, gradient_error, gradients
+
+Call = Callable[[Tensor, Tensor | None], Tensor]
+LossOf = Callable[[Any, int, int], Tensor]  # (model or wrapper, rank, iteration) -> loss
+Placement = Literal["none", "block", "stem", "wrapper", "module"]
+
+ITERATIONS = 4
+# For each frame of a clip: does it use `recall`?
+WORKLOADS = {
+    "one frame": (True,),
+    "two frames": (True, True),
+    "unused in frame 1": (False, True),
+    "unused in frame 2": (True, False),
+    "never used": (False, False),
+}
+FAULTS = {
+    "Expected to have finished reduction": "unfinished",
+    "Expected to mark a variable ready only once": "ready twice",
+    "does not require grad": "no graph",
+    "training graph has changed": "graph changed",
+}
+
+
+@cache
+def warm_ranks() -> Ranks:
+    """Two CPU ranks that the panel, the matrix and the checks share. They start at first use."""
+    return Ranks(2, backend="gloo")
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """On a rank: drop warnings, those of PyTorch's C++ code too. The outcome says more than they do."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere, warnings.catch_warnings(action="ignore"):
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def clip_loss(call: Call, clip: Clip, recalls: tuple[bool, ...] | None = None) -> Tensor:
+    """The summed loss of a clip. By default every frame but the first is given the previous guess."""
+    frames, positions = clip
+    loss, guess = positions.new_zeros(()), torch.zeros_like(positions[0])
+    for index, (frame, position) in enumerate(zip(frames, positions, strict=True)):
+        guess = call(frame, guess if (recalls[index] if recalls else index > 0) else None)
+        loss = loss + mse_loss(guess, position)
+    return loss
+
+
+@dataclass
+class Outcome:
+    """What one rank saw. `gaps` holds the gradient error of each iteration that finished."""
+
+    gaps: list[float] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)  # parts that should have had a gradient, and had none
+    error: str = ""
+    phase: str = "forward"  # where the error was raised
+    recording: Recording | None = None
+
+    @property
+    def wrong(self) -> bool:
+        return not all(gap < TOLERANCE for gap in self.gaps)
+
+    @property
+    def fault(self) -> str:
+        """A short name for the error. "Graph changed" comes wrapped in the words of "unfinished"."""
+        names = [name for words, name in FAULTS.items() if words in self.error]
+        return names[-1] if names else "error" * bool(self.error)
+
+    @property
+    def label(self) -> str:
+        if not self.error:
+            return "WRONG" if self.wrong else "ok"
+        return "WRONG, then " * self.wrong + self.fault + f" ({len(self.gaps) + 1})" * bool(self.gaps)
+
+
+def one_process(plain: nn.Module, loss_of: LossOf, world_size: int, iteration: int) -> Gradients:
+    """The truth: the gradient of the mean of all ranks' losses, with no DDP and no checkpoint."""
+    plain.zero_grad()
+    torch.stack([loss_of(plain, rank, iteration) for rank in range(world_size)]).mean().backward()
+    return gradients(plain)
+
+
+def trial(call: Any, model: nn.Module, plain: nn.Module, loss_of: LossOf, rank: int, world: int) -> Outcome:
+    """On a rank: run a few iterations through `call`, and hold `model`'s gradients against `plain`'s."""
+    outcome = Outcome()
+    for iteration in range(ITERATIONS):
+        right = one_process(plain, loss_of, world, iteration)
+        model.zero_grad()
+        try:
+            outcome.phase = "forward"
+            loss = loss_of(call, rank, iteration)
+            outcome.phase = "backward"
+            loss.backward()
+        except NotImplementedError:
+            raise
+        except RuntimeError as error:
+            outcome.error = str(error)
+            break
+        found = dict(zip(right, gradients(model).values(), strict=True))  # wrapping a layer renames it
+        outcome.gaps.append(gradient_error(found, right))
+        lost = [name.split(".")[0] for name in right if right[name] is not None and found[name] is None]
+        outcome.missing = list(dict.fromkeys(outcome.missing + lost))
+    return outcome
+
+
+def worst(outcomes: list[Outcome]) -> Outcome:
+    """The outcome of the first rank that fared as badly as any."""
+    return max(outcomes, key=lambda outcome: (bool(outcome.error), outcome.wrong))
+
+
+@dataclass(frozen=True)
+class Settings:
+    placement: Placement = "none"
+    use_reentrant: bool = False
+    input_requires_grad: bool = False
+    find_unused_parameters: bool = False
+    static_graph: bool = False
+    workload: str = "unused in frame 1"
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        return {name: True for name in ("find_unused_parameters", "static_graph") if getattr(self, name)}
+
+    def through(self, place: Placement, function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+        if place == self.placement:
+            return checkpoint(function, *inputs, use_reentrant=self.use_reentrant)
+        return function(*inputs)
+
+    def loss(self, call: Call, rank: int, iteration: int) -> Tensor:
+        recalls = WORKLOADS[self.workload]
+        frames, positions = tracker_clip(rank, iteration, frames=len(recalls))
+        return clip_loss(call, (frames.requires_grad_(self.input_requires_grad), positions), recalls)
+
+    def source(self) -> str:
+        """The code that these settings stand for."""
+
+        def call(place: str, function: str, inputs: str) -> str:
+            if place == self.placement:
+                return f"checkpoint({function}, {inputs}, use_reentrant={self.use_reentrant})"
+            return f"{function}({inputs})"
+
+        lines = [
+            "def forward(self, frame, previous):  # the model's",
+            f"    x = {call('stem', 'self.stem', 'frame')}",
+            "    if previous is not None: x = x + self.recall(previous)",
+            f"    return self.head({call('block', 'self.block', 'x')})",
+            "",
+            f"ddp = DDP({', '.join(['model', *(f'{name}=True' for name in self.flags)])})",
+            *["frames.requires_grad_()"] * self.input_requires_grad,
+        ]
+        outer = ("module", "ddp.module") if self.placement == "module" else ("wrapper", "ddp")
+        for index, recalls in enumerate(WORKLOADS[self.workload]):
+            previous = ("guess1" if index else "zeros") if recalls else "None"
+            lines.append(f"guess{index + 1} = {call(*outer, f'frames[{index}], {previous}')}")
+        return "\n".join(lines)
+
+
+class PlacedTracker(Tracker):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+
+    def forward(self, frame: Tensor, previous: Tensor | None) -> Tensor:
+        x = self.settings.through("stem", self.stem, frame)
+        if previous is not None:
+            x = x + self.recall(previous)
+        return self.head(self.settings.through("block", self.block, x))
+
+
+def on_rank(settings: Settings, rank: int, world_size: int) -> Outcome:
+    torch.manual_seed(0)
+    model = PlacedTracker(settings)
+    plain = deepcopy(model)
+    plain.settings = Settings()
+    with hushed():
+        ddp = DistributedDataParallel(model, **settings.flags)
+        outer = ("module", ddp.module) if settings.placement == "module" else ("wrapper", ddp)
+        with record_ddp(ddp) as recording:
+            outcome = trial(partial(settings.through, *outer), model, plain, settings.loss, rank, world_size)
+    recording.error = outcome.error = outcome.error or recording.error
+    outcome.recording = recording
+    return outcome
+
+
+def run(settings: Settings) -> Outcome:
+    return worst(warm_ranks().run(partial(on_rank, settings)))
+
+
+CHECKPOINTS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "inside": {"placement": "block"},
+    "inside, reentrant": {"placement": "block", "use_reentrant": True},
+    "around": {"placement": "wrapper"},
+    "around, reentrant": {"placement": "wrapper", "use_reentrant": True},
+    "around, reentrant, input requires grad": {
+        "placement": "wrapper",
+        "use_reentrant": True,
+        "input_requires_grad": True,
+    },
+}
+FLAGS: dict[str, dict[str, Any]] = {
+    "no flag": {},
+    "find unused": {"find_unused_parameters": True},
+    "static graph": {"static_graph": True},
+    "both": {"find_unused_parameters": True, "static_graph": True},
+}
+
+
+def ddp_matrix(workload: str) -> dict[str, dict[str, str]]:
+    """Run each checkpoint with each choice of DDP flags on two ranks: {checkpoint: {flags: outcome}}."""
+    if workload not in WORKLOADS:
+        raise ValueError(f"There is no workload {workload!r}. Choose from {', '.join(map(repr, WORKLOADS))}.")
+    return {
+        row: {
+            column: run(Settings(workload=workload, **how, **flags)).label for column, flags in FLAGS.items()
+        }
+        for row, how in CHECKPOINTS.items()
+    }

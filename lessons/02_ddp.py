@@ -1,0 +1,655 @@
+# %% [markdown]
+# # Lesson 2. Checkpoints meet DistributedDataParallel
+#
+# Someone trains an object tracker on video, with a checkpoint around each frame. On one GPU it works. On
+# several, PyTorch stops and reports that a hundred parameters got no gradient, though on one GPU they all get one.
+# In the forum's **DDP thread** the asker finds a way round it, without learning why it works, and then posts
+# a second error that nobody answers. We will explain both.
+#
+# By the end you will be able to:
+#
+# - say what DDP waits for during backward, and read its two best-known errors;
+# - put a checkpoint where DDP can live with it;
+# - tell when `find_unused_parameters` and `static_graph` help, and when they hide a bug;
+# - keep a replay from reading state that has since changed.
+#
+# **Time:** about 50 minutes; Run All takes one or two. It builds on lesson 1. You need no GPU: every
+# experiment starts real processes on your machine.
+
+# %%
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
+
+from helpers import draw_graph, kit, run_ranks, track_memory
+from helpers.kit import MiB, gradient_error, gradients, same_gradients
+
+device = kit.prepare()
+
+# %% [markdown]
+# ## 1. What the reducer waits for
+#
+# **DistributedDataParallel** (DDP) trains one copy of the model in each of several processes, called
+# **ranks**. Each rank takes different data. They stay in step through an **all-reduce**: every rank puts in a
+# tensor, and every rank gets back the sum.
+#
+# `run_ranks` starts two ranks, runs a function in each, and returns both results. `gloo` is the library
+# that connects ranks on CPUs. The first call takes a few seconds.
+
+
+# %%
+def add_up(rank, world_size):
+    value = torch.tensor(10.0 * (rank + 1))
+    dist.all_reduce(value)
+    return value.item()
+
+
+run_ranks(add_up, backend="gloo")
+
+# %% [markdown]
+# Our `Tracker` follows a moving point through a **clip** of frames. This is its `forward`:
+#
+# ```python
+# def forward(self, frame, previous):
+#     x = self.stem(frame)
+#     if previous is not None:
+#         x = x + self.recall(previous)
+#     return self.head(self.block(x))
+# ```
+#
+# As in the thread, the model is called once for each frame, and is given its own previous output. The first
+# frame has none, so **frame 1 does not use `recall`**. There is one backward for the whole clip.
+
+
+# %%
+def clip_loss(call, clip):
+    loss, guess = 0, None
+    for frame, position in zip(*clip, strict=True):
+        guess = call(frame, guess)
+        loss = loss + mse_loss(guess, position)
+    return loss
+
+
+tracker = kit.Tracker()
+draw_graph(clip_loss(tracker, kit.tracker_clip(rank=0, frames=1)), tracker, title="a clip of one frame")
+
+# %% [markdown]
+# DDP makes one promise: after backward, every rank holds the gradient of the *mean* of all ranks' losses.
+# One process can compute that too, and we will judge every experiment against it.
+
+
+# %%
+def one_process(step, frames):
+    torch.manual_seed(0)
+    model = kit.Tracker()
+    losses = [clip_loss(model, kit.tracker_clip(rank, step, frames=frames)) for rank in (0, 1)]
+    (sum(losses) / 2).backward()
+    return gradients(model)
+
+
+# %% [markdown]
+# Here is the experiment. Each rank wraps the model in DDP, and runs three iterations through `call`.
+# `record_ddp` notes what happens, and catches an error so that we can see what led to it.
+
+
+# %%
+def plainly(ddp, frame, previous):
+    return ddp(frame, previous)
+
+
+def experiment(Model=kit.Tracker, call=plainly, frames=2, **flags):
+    def on_rank(rank, world_size):
+        torch.manual_seed(0)
+        ddp, errors = DDP(Model(), **flags), []
+        with kit.record_ddp(ddp) as recording:
+            for step in range(3):
+                ddp.zero_grad()
+                clip_loss(partial(call, ddp), kit.tracker_clip(rank, step, frames=frames)).backward()
+                errors.append(gradient_error(gradients(ddp.module), one_process(step, frames)))
+        return recording, errors
+
+    (recording, errors), (_, others) = run_ranks(on_rank, backend="gloo")
+    verdicts = ["right" if e < 1e-4 else f"off by {e:.0%}" for e in map(max, errors, others)]
+    print("gradients by iteration:", ", ".join(verdicts + ["error"] * bool(recording.error)))
+    if recording.error:
+        print(recording.error.split(". ")[0] + ".")
+    return recording
+
+
+# %% [markdown]
+# **Predict.** `head` is used in both frames. Does its gradient cross to the other rank once, or twice?
+
+# %%
+healthy = experiment()
+
+assert healthy.count("all-reduce") == 3 and not healthy.error
+kit.plot_events(healthy, "What does a healthy iteration look like?")
+
+# %% [markdown]
+# Once. Autograd adds up a parameter's contributions from all frames before it writes `.grad`. At that
+# moment the gradient is **ready**, and a hook tells DDP's bookkeeper, the **reducer**. The reducer works by three rules:
+#
+# 1. A call of the wrapper tells it to expect a backward pass. The previous one must be finished by then.
+# 2. Each parameter reports ready exactly once.
+# 3. When all the parameters in a **bucket** are ready, it all-reduces that bucket. (A large model has many
+#    buckets, so that sending overlaps with backward. Ours fits in one.)
+#
+# Notice that `recall` is ready first: only frame 2 used it, and backward visits the last frame first.
+#
+# **Predict.** With clips of one frame, `recall` is never used. Which iteration fails?
+
+# %%
+waiting = experiment(frames=1)
+
+assert waiting.count("all-reduce") == 0
+kit.plot_events(waiting, "What if a parameter is never used?")
+
+# %% [markdown]
+# The second. In the first, the reducer waits for `recall` and never sends the bucket, so each rank silently
+# keeps its own gradients. Only the next call of the wrapper notices, by rule 1. **A test of DDP needs more
+# than one iteration.**
+#
+# This is the error's ordinary meaning, and the remedy that its full text suggests is right. With
+# `find_unused_parameters=True`, DDP searches the graph behind the wrapper's output, and writes off every
+# parameter that it does not find.
+
+# %%
+assert not experiment(frames=1, find_unused_parameters=True).error
+
+# %% [markdown]
+# ## 2. The thread's error: a checkpoint around the wrapper
+#
+# Back to two frames, where every parameter gets a gradient. The asker wrapped each call of the model in a
+# checkpoint. On several GPUs, "the model" is the DDP wrapper.
+
+
+# %%
+def around(ddp, frame, previous):
+    return checkpoint(ddp, frame, previous, use_reentrant=False)
+
+
+broken = experiment(call=around)
+
+assert "Expected to have finished reduction" in broken.error
+kit.plot_events(broken, "What does a checkpoint around the wrapper do?")
+
+# %% [markdown]
+# The same error, but now in the middle of the *first backward*. Read the timeline from the grey part on:
+#
+# 1. Frame 2 is replayed. A replay runs whatever you gave to `checkpoint`, so it calls the wrapper. No gradient
+#    is ready yet, and the reducer does not mind.
+# 2. `recall` reports ready. The reduction has begun.
+# 3. Frame 1 is replayed, and calls the wrapper again. The reducer takes this for a new iteration, and by rule 1
+#    it complains that the last one is unfinished.
+#
+# The message goes on to list parameters that "did not receive grad".
+
+# %%
+listed = broken.error.split("did not receive grad for rank 0:")[1].splitlines()[0].split()
+names = [name for name, _ in kit.Tracker().named_parameters()]
+
+print(f"{len(listed)} of {len(names)}:", ", ".join(names[int(index)] for index in listed))
+
+# %% [markdown]
+# That is everything but `recall`, and it explains the asker's endless list. These parameters are not unused.
+# Their turn had not come yet. So the message's own advice does not help, and nor does the thread's first
+# suggestion, `static_graph=True`.
+
+# %%
+assert experiment(call=around, find_unused_parameters=True).error
+assert experiment(call=around, static_graph=True).error
+
+# %% [markdown]
+# ### The fix: checkpoint inside
+#
+# A later reply suggests `use_reentrant=False`. That is needed, but we have it already. What cured the asker's
+# model was moving the checkpoints into its `forward`.
+
+
+# %%
+class Inside(kit.Tracker):
+    reentrant = False
+
+    def forward(self, frame, previous):
+        x = self.stem(frame)
+        if previous is not None:
+            x = x + self.recall(previous)
+        return self.head(checkpoint(self.block, x, use_reentrant=self.reentrant))
+
+
+cured = experiment(Inside)
+
+assert cured.count("replay", "DDP wrapper") == 0 and not cured.error
+kit.plot_events(cured, "Why does a checkpoint inside work?")
+
+# %% [markdown]
+# The asker objected that this does not change the model's logic. True: the arithmetic is the same. What changes
+# is the top lane. The wrapper's `forward` has a side effect on the reducer, and now no replay repeats it.
+#
+# A reply in the thread puts this as checkpointing the local module instead of the wrapped one. That is right, but
+# easy to misread as the following.
+#
+# **Predict.** Does it raise an error?
+
+
+# %%
+def bypass(ddp, frame, previous):
+    return checkpoint(ddp.module, frame, previous, use_reentrant=False)
+
+
+print("all-reduces:", experiment(call=bypass).count("all-reduce"))
+
+# %% [markdown]
+# No error, and no averaging. The wrapper is never called, so the reducer never expects a backward pass, and each
+# rank trains a model of its own. **Call the wrapper, and checkpoint inside it.**
+#
+# ### Exercise 1: one checkpoint for each frame
+#
+# The asker wanted one checkpoint around the whole model, without editing it. That can be done. Given a `Tracker`,
+# return something to call as `ddp(frame, previous)`. On clips of eight frames it must give one process's
+# gradients, in at most half the memory. The check runs your function on two ranks.
+
+
+# %% tags=["exercise"]
+def distribute(model):
+    raise NotImplementedError
+
+
+kit.check_distribute(distribute)
+
+# %% [markdown] tags=["hint"]
+# You need three layers: DDP outermost, then the checkpoint, then the model. DDP wraps only modules, so write a
+# small `nn.Module` that holds the model and checkpoints it in `forward`.
+
+
+# %% tags=["solution"]
+class Checkpointed(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        return checkpoint(self.model, *inputs, use_reentrant=False)
+
+
+def distribute(model):
+    return DDP(Checkpointed(model))
+
+
+kit.check_distribute(distribute)
+
+# %% [markdown]
+# ## 3. "Ready only once"
+#
+# The asker also wondered whether feeding one frame's output to the next has a bearing on `use_reentrant`, and was
+# told that it should not. The feeding does not, but calling the same layers twice does.
+#
+# **Predict.** A reentrant checkpoint runs a small backward pass of its own. With two frames, how often does `block`
+# report ready?
+
+
+# %%
+class InsideReentrant(Inside):
+    reentrant = True
+
+
+twice = experiment(InsideReentrant)
+
+assert "ready only once" in twice.error
+kit.plot_events(twice, "What does a reentrant checkpoint do to shared layers?")
+
+# %% [markdown]
+# Twice, which breaks rule 2. Each inner backward knows only its own frame, so it writes `.grad` as if the sum were
+# complete. With `use_reentrant=False` there is one graph and one backward, and `block` is ready once.
+#
+# ## 4. What the two flags do, and what they hide
+#
+# | Flag | How the reducer learns what to wait for | It goes wrong when |
+# |---|---|---|
+# | none | It expects every parameter, once. | One is unused, or reports twice. |
+# | `find_unused_parameters` | It searches the graph behind the wrapper's *latest* output. | A parameter that it did not find gets a gradient after all: one inside a reentrant checkpoint, or one that only earlier frames used. |
+# | `static_graph` | It counts each parameter's reports in iteration 1, and expects the same ever after. | The counts change. |
+#
+# The asker ruled out `static_graph` because the first frame skips some parameters. But *static* means the same
+# from one iteration to the next, and frames may differ as they like. It even cures "ready only once".
+
+# %%
+counted = experiment(InsideReentrant, static_graph=True)
+
+assert not counted.error
+kit.plot_events(counted, "How does static_graph cope with two reports?")
+
+# %% [markdown]
+# Both flags teach DDP to accept a parameter that has no gradient. Neither can ask *why* it has none. So let us bring
+# back the bug from lesson 1: a reentrant checkpoint around the first layer, whose input needs no gradient.
+#
+# **Predict.** What happens with no flag? And after you follow the error's advice?
+
+
+# %%
+class LostStem(kit.Tracker):
+    def forward(self, frame, previous):
+        with kit.expect_warning("None of the inputs have requires_grad", quiet=True):
+            x = checkpoint(self.stem, frame, use_reentrant=True)
+        if previous is not None:
+            x = x + self.recall(previous)
+        return self.head(self.block(x))
+
+
+for flags in {}, {"find_unused_parameters": True}, {"static_graph": True}:
+    print(f"\n{flags or 'no flag'}")
+    assert experiment(LostStem, **flags).count("gradient ready", "stem") == 0
+
+# %% [markdown]
+# The error was telling the truth: `stem` gets no gradient. Either flag silences it, and training carries on with a
+# first layer that never learns. **Before you set a flag, find out which parameters are unused, and check that you
+# meant them to be.**
+#
+# ### The whole matrix
+#
+# `ddp_matrix` runs six kinds of checkpoint with each choice of flags, for four iterations on two ranks, and
+# holds the gradients against one process's. "Inside" checkpoints `block`, and "around" the wrapper. Checkpoints are
+# non-reentrant unless the row says otherwise.
+#
+# | Entry | Meaning |
+# |---|---|
+# | ok | Right on both ranks, in every iteration |
+# | WRONG | Backward finished without an error, and left wrong gradients |
+# | unfinished | `Expected to have finished reduction in the prior iteration` |
+# | graph changed | The same error in `static_graph`'s words: `Your training graph has changed` |
+# | ready twice | `Expected to mark a variable ready only once` |
+# | no graph | `element 0 of tensors does not require grad` |
+#
+# A number in brackets is the iteration that fails, if it is not the first. In the first two workloads every
+# frame uses `recall`. The third is the thread's.
+
+# %%
+from IPython.display import display
+
+for workload in "one frame", "two frames", "unused in frame 1":
+    matrix = kit.ddp_matrix(workload)
+    assert set(matrix["inside"].values()) == {"ok"}
+    display(kit.table(matrix, f"Workload: {workload} (two gloo ranks on CPU)"))
+
+# %% [markdown]
+# Only one kind of checkpoint is right in every column of every table: **inside, non-reentrant**.
+#
+# "Around" passes the first two tables by luck: no gradient happens to be ready before the last replay. Let
+# the model end by adding a parameter, such as a learned offset, and it fails on a single frame.
+#
+# ### Play
+#
+# The panel starts at the thread's case, and every change reruns two real ranks. Things to try:
+#
+# - Cure the thread's case with one click.
+# - Find two different ways to get wrong gradients and no error.
+# - Choose no checkpoint and "unused in frame 2". Which flag *causes* an error?
+
+# %%
+kit.ddp_panel()
+
+# %% [markdown]
+# ### Exercise 2: clips of any length
+#
+# Now the clips' length changes from one iteration to the next, and some have a single frame. Write `distribute`
+# for that, with the same targets: one process's gradients, in at most half the memory.
+
+
+# %% tags=["exercise"]
+def distribute_ragged(model):
+    raise NotImplementedError
+
+
+kit.check_distribute_ragged(distribute_ragged)
+
+# %% [markdown] tags=["hint"]
+# Start from your answer to exercise 1. An iteration with one frame leaves `recall` unused, on purpose, and the next
+# one uses it. Only one of the two flags allows that.
+
+
+# %% tags=["solution"]
+class Checkpointed(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        return checkpoint(self.model, *inputs, use_reentrant=False)
+
+
+def distribute_ragged(model):
+    return DDP(Checkpointed(model), find_unused_parameters=True)
+
+
+kit.check_distribute_ragged(distribute_ragged)
+
+# %% [markdown]
+# ## 5. Was it worth it?
+#
+# Now some real training, with a wider tracker and clips of eight frames. This time `run_ranks` chooses the
+# devices: a GPU for each rank, connected by NCCL, if you have two, and otherwise the CPU.
+
+
+# %%
+def train(Model, rank, world_size):
+    here = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    torch.manual_seed(0)
+    ddp = DDP(Model(width=64).to(here))
+    with track_memory(ddp) as trace:
+        clip_loss(ddp, kit.tracker_clip(rank, frames=8, size=1024, device=here)).backward()
+    first, losses = gradients(ddp.module), []
+    optimizer = torch.optim.Adam(ddp.parameters(), lr=3e-3)
+    for step in range(60):
+        optimizer.zero_grad()
+        loss = clip_loss(ddp, kit.tracker_clip(rank, step, frames=8, size=64, device=here))
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item() / 8)
+    return {"trace": trace, "gradients": first, "losses": losses}
+
+
+runs = {"plain": run_ranks(partial(train, kit.Tracker)), "checkpointed": run_ranks(partial(train, Inside))}
+
+# %% [markdown]
+# **Predict.** Two ranks share the work. Do they also share the memory of the model?
+
+# %%
+rows = {
+    f"{name}, rank {rank}": {
+        "parameters (MiB)": result["trace"].breakdown["parameters"] / MiB,
+        "peak (MiB)": result["trace"].total_peak / MiB,
+        "same gradients as plain rank 0": same_gradients(result["gradients"], runs["plain"][0]["gradients"]),
+    }
+    for name, results in runs.items()
+    for rank, result in enumerate(results)
+}
+where = runs["plain"][0]["trace"].device
+assert all(row["same gradients as plain rank 0"] for row in rows.values())
+kit.table(rows, f"One step on each rank, on {where.type.upper()}")
+
+# %%
+traces = {f"{name}, rank 0": results[0]["trace"] for name, results in runs.items()}
+kit.plot_memory(traces, "What does each rank save?")
+
+# %% [markdown]
+# No: each rank holds a whole model, and all the activations of its own batch. (It also holds the reducer's
+# buckets, as large again as the gradients. They are older than our measurement, so it does not count them.) DDP
+# does not make a step smaller, and checkpoints do: each green tooth is one frame's replay.
+#
+# And the training is the same, step for step.
+
+# %%
+charts = {
+    f"loss per frame, rank {rank}": {name: results[rank]["losses"] for name, results in runs.items()}
+    for rank in (0, 1)
+}
+for lines in charts.values():
+    torch.testing.assert_close(lines["checkpointed"], lines["plain"], rtol=1e-3, atol=1e-4)
+kit.plot_curves("Do checkpoints change the training?", charts, device=where, log=list(charts))
+
+# %% [markdown]
+# Outside a notebook, `torchrun` starts the ranks. The course's repository has this training as a script, for
+# one machine or many: `examples/train_ddp.py`, explained in `docs/torchrun.md`.
+#
+# ```
+# torchrun --standalone --nproc-per-node=2 examples/train_ddp.py
+# ```
+#
+# ## 6. The object that changed before the replay
+#
+# The thread ends with a short program that fails in a different way, and it has no DDP in it. A `Tracks` object
+# holds one tensor, `embed`, with a row for each thing being followed. The model reads it and adds five new tracks,
+# and the loop stores the result back in the object. Ours has the same layout.
+
+
+# %%
+def follow(call, update, start=0, pixel_gradients=False):
+    torch.manual_seed(0)
+    model, tracks, loss = kit.TrackFinder(), kit.Tracks(torch.zeros(1, start, 10)), 0
+    for image in torch.randn(2, 1, 3, 10, 10, requires_grad=pixel_gradients):
+        found = call(model, image, tracks)
+        loss = loss + found.abs().mean()
+        tracks = update(tracks, found)
+    with kit.limit_nested_backward():  # a safety net, explained below
+        loss.backward()
+    return loss.item(), gradients(model)
+
+
+def overwrite(tracks, found):
+    tracks.embed = found
+    return tracks
+
+
+# %% [markdown]
+# **Predict.** The model is called twice in forward and twice in backward. How many tracks does it see each time?
+
+
+# %%
+def checkpointed(model, image, tracks):
+    return checkpoint(model, image, tracks, use_reentrant=False)
+
+
+def talkative(model, image, tracks):
+    def look(image, tracks):
+        print("the model sees", tracks.embed.shape[1], "tracks")
+        return model(image, tracks)
+
+    return checkpointed(look, image, tracks)
+
+
+with kit.expect_error("different metadata"):
+    follow(talkative, overwrite)
+
+# %% [markdown]
+# Forward saw 0 tracks and then 5. The first replay should have seen 5 again, and saw 10. A checkpoint keeps its
+# arguments, but of an object it keeps only a *reference*, and by backward the loop has put the last frame's result
+# in it. (The thread shows an older PyTorch's message for this: `mat1 and mat2 shapes cannot be multiplied`.)
+#
+# ### The silent twin
+#
+# We were lucky that the shapes differed, because shape, type and device are all that PyTorch compares. Many trackers
+# keep a fixed number of tracks.
+#
+# **Predict.** What happens if we always keep five?
+
+
+# %%
+def overwrite_five(tracks, found):
+    tracks.embed = found[:, -5:] + found[:, :5]
+    return tracks
+
+
+plain_loss, right = follow(plainly, overwrite_five, start=5)
+loss, found = follow(checkpointed, overwrite_five, start=5)
+
+assert not same_gradients(found, right)
+print(f"loss: {plain_loss:.6f} plain, {loss:.6f} checkpointed")
+print(f"no error, but the gradients are off by {gradient_error(found, right):.1%}")
+
+# %% [markdown]
+# The same loss, no error, and gradients computed from the wrong tracks. Only a gradient check finds this.
+#
+# With `use_reentrant=True`, and images that require a gradient, it is worse still. The replay reads the checkpoint's
+# own output, so its inner backward arrives at the same checkpoint, which replays again, until memory runs out.
+# `limit_nested_backward` in `follow` is there to stop that. **Leave it in.**
+
+
+# %%
+def reentrant(model, image, tracks):
+    return checkpoint(model, image, tracks, use_reentrant=True)
+
+
+with kit.expect_error("might never end"):
+    follow(reentrant, overwrite_five, start=5, pixel_gradients=True)
+
+# %% [markdown]
+# ### The fix
+#
+# Never change what a checkpoint has been given. Make a new object for each frame, or pass the bare tensor.
+
+
+# %%
+def renew(tracks, found):
+    return kit.Tracks(found)
+
+
+def renew_five(tracks, found):
+    return kit.Tracks(found[:, -5:] + found[:, :5])
+
+
+rows = {}
+for name, update, start in ("growing", renew, 0), ("always five", renew_five, 5):
+    (_, right), (_, found) = follow(plainly, update, start), follow(checkpointed, update, start)
+    rows[name] = {"same gradients as plain": same_gradients(found, right)}
+assert all(row["same gradients as plain"] for row in rows.values())
+kit.table(rows, "A new object for each frame, on CPU")
+
+# %% [markdown]
+# The asker hoped that mending this program would mend the DDP error too. They are separate bugs, and a tracker
+# needs both fixes. But they have one root: **a replay runs your code again, later, when the world has moved on.**
+#
+# ### Exercise 3: a loop that you cannot edit
+#
+# Someone else's loop calls your `look` for each frame, and then overwrites `tracks.embed`. Return
+# `model(image, tracks)`, checkpointed, with the right gradients and at most half the memory.
+
+
+# %% tags=["exercise"]
+def look(model, image, tracks):
+    raise NotImplementedError
+
+
+kit.check_look(look)
+
+# %% [markdown] tags=["hint"]
+# The loop replaces the tensor in the object; it does not write into the tensor. So the checkpoint needs an object of
+# its own that holds the same tensor. Do not detach it: gradients flow through it to earlier frames.
+
+
+# %% tags=["solution"]
+def look(model, image, tracks):
+    return checkpoint(model, image, kit.Tracks(tracks.embed), use_reentrant=False)
+
+
+kit.check_look(look)
+
+# %% [markdown]
+# ## What to remember
+#
+# | Symptom | Cause | Fix |
+# |---|---|---|
+# | `Expected to have finished reduction`, raised in backward | A replay calls the DDP wrapper | Checkpoint inside the model |
+# | The same, raised in the next forward | A parameter got no gradient | Find out why; if it is meant, `find_unused_parameters=True` |
+# | `Expected to mark a variable ready only once` | A reentrant checkpoint's layers run twice, or are hidden from `find_unused_parameters` | `use_reentrant=False` |
+# | The same, with no checkpoint | `find_unused_parameters` sees only the last frame | Leave the flag off, or loop over the frames inside `forward` |
+# | `Your training graph has changed` | `static_graph`, though the parameters in use vary between iterations | `find_unused_parameters=True` instead |
+# | A flag made the error go away, and the model is worse | A reentrant checkpoint cut off some layers | `use_reentrant=False`, and no flag |
+# | No error, but the ranks drift apart | `ddp.module` is called, and the wrapper is not | Call the wrapper |
+# | `Recomputed values ... have different metadata` | An object changed between forward and replay | A new object for each frame |
+# | The right loss, wrong gradients | The same, with constant shapes | A new object for each frame |
+# | Backward never ends | The same, in a reentrant checkpoint | A new object, and `use_reentrant=False` |

@@ -1,0 +1,59 @@
+import psutil
+import pytest
+from panel_driver import choose, every_setting
+
+from helpers import kit
+from helpers.scenarios import ddp
+
+
+@pytest.fixture(scope="module", autouse=True)
+def close_the_ranks():
+    yield
+    ddp.warm_ranks().close()
+
+
+def expected(placement, use_reentrant, input_requires_grad, find_unused_parameters, static_graph, workload):
+    """Words of the verdict, from the rules that the lesson states. None where they leave it open."""
+    searches = find_unused_parameters and not static_graph
+    cut_off = use_reentrant and not input_requires_grad
+    if placement in ("wrapper", "module") and cut_off:
+        return "the loss has no graph"
+    if placement == "module":
+        return "the ranks never average"
+    if placement == "wrapper":
+        if workload == "unused in frame 1" and not use_reentrant and not static_graph:
+            return "a replay calls the DDP wrapper"
+        return "Both ranks get" if workload in ("one frame", "two frames") else None
+    if use_reentrant and placement != "none" and not (placement == "stem" and cut_off) and not static_graph:
+        if searches:
+            return "off as unused"
+        return "Both ranks get" if workload == "one frame" else "reports ready in two"
+    if searches and workload == "unused in frame 2":
+        return "wrote `recall` off"
+    if placement == "stem" and cut_off:
+        return "no gradient reaches `stem`" if searches or static_graph else "waiting for `stem`"
+    if workload == "never used" and not searches and not static_graph:
+        return "waiting for `recall`"
+    return "Both ranks get"
+
+
+def test_every_setting(capsys):
+    count = 0
+    for settings, view in every_setting(kit.ddp_panel()):
+        count += 1
+        assert (expected(**settings) or "") in view.verdict, settings
+        assert "refuses the order" not in view.verdict and "part of the gradient" not in view.verdict, (
+            settings
+        )
+        assert (view.tone == "good") == view.verdict.startswith("Both ranks get")
+        assert bool(view.error) == (" fails in " in view.verdict)
+        assert "gloo on CPU" in view.html() and "ddp = DDP(model" in view.html()
+    assert count == 400 and not capsys.readouterr().err
+
+
+def test_the_panel_recovers_from_a_dead_rank():
+    panel = kit.ddp_panel()
+    rank = psutil.Process(ddp.warm_ranks().run(lambda rank, world_size: psutil.Process().pid)[1])
+    rank.kill()
+    rank.wait(30)
+    assert choose(panel, placement="block").tone == "good"
