@@ -17,7 +17,9 @@
 # experiment starts real processes on your machine.
 
 # %%
+from contextlib import redirect_stderr
 from functools import partial
+from io import StringIO
 
 import torch
 import torch.distributed as dist
@@ -134,7 +136,8 @@ kit.plot_events(healthy, "What does a healthy iteration look like?")
 # Once. Autograd adds up a parameter's contributions from all frames before it writes `.grad`. At that
 # moment the gradient is **ready**, and a hook tells DDP's bookkeeper, the **reducer**. The reducer works by three rules:
 #
-# 1. A call of the wrapper tells it to expect a backward pass. The previous one must be finished by then.
+# 1. A call of the wrapper tells it to expect a backward pass. If gradients have begun to arrive from an
+#    earlier one, they must all be in by then.
 # 2. Each parameter reports ready exactly once.
 # 3. When all the parameters in a **bucket** are ready, it all-reduces that bucket. (A large model has many
 #    buckets, so that sending overlaps with backward. Ours fits in one.)
@@ -201,8 +204,10 @@ print(f"{len(listed)} of {len(names)}:", ", ".join(names[int(index)] for index i
 # suggestion, `static_graph=True`.
 
 # %%
-assert experiment(call=around, find_unused_parameters=True).error
-assert experiment(call=around, static_graph=True).error
+for flags in {"find_unused_parameters": True}, {"static_graph": True}:
+    print(f"\n{flags}")
+    with redirect_stderr(StringIO()):  # PyTorch would also warn that it found nothing unused
+        assert experiment(call=around, **flags).error
 
 # %% [markdown]
 # ### The fix: checkpoint inside
@@ -312,7 +317,7 @@ kit.plot_events(twice, "What does a reentrant checkpoint do to shared layers?")
 # | Flag | How the reducer learns what to wait for | It goes wrong when |
 # |---|---|---|
 # | none | It expects every parameter, once. | One is unused, or reports twice. |
-# | `find_unused_parameters` | It searches the graph behind the wrapper's *latest* output. | A parameter that it did not find gets a gradient after all: one inside a reentrant checkpoint, or one that only earlier frames used. |
+# | `find_unused_parameters` | It searches the graph behind the wrapper's *latest* output. | A parameter that it did not find gets a gradient after all: one inside a reentrant checkpoint, or one used only by an earlier call that does not feed the latest. |
 # | `static_graph` | It counts each parameter's reports in iteration 1, and expects the same ever after. | The counts change. |
 #
 # The asker ruled out `static_graph` because the first frame skips some parameters. But *static* means the same
@@ -361,7 +366,7 @@ for flags in {}, {"find_unused_parameters": True}, {"static_graph": True}:
 # | ok | Right on both ranks, in every iteration |
 # | WRONG | Backward finished without an error, and left wrong gradients |
 # | unfinished | `Expected to have finished reduction in the prior iteration` |
-# | graph changed | The same error in `static_graph`'s words: `Your training graph has changed` |
+# | graph changed | The same error in `static_graph`'s words: `training graph has changed` |
 # | ready twice | `Expected to mark a variable ready only once` |
 # | no graph | `element 0 of tensors does not require grad` |
 #
@@ -379,7 +384,7 @@ for workload in "one frame", "two frames", "unused in frame 1":
 # %% [markdown]
 # Only one kind of checkpoint is right in every column of every table: **inside, non-reentrant**.
 #
-# "Around" passes the first two tables by luck: no gradient happens to be ready before the last replay. Let
+# The row "around" passes the first two tables by luck: no gradient happens to be ready before the last replay. Let
 # the model end by adding a parameter, such as a learned offset, and it fails on a single frame.
 #
 # ### Play
@@ -396,8 +401,8 @@ kit.ddp_panel()
 # %% [markdown]
 # ### Exercise 2: clips of any length
 #
-# Now the clips' length changes from one iteration to the next, and some have a single frame. Write `distribute`
-# for that, with the same targets: one process's gradients, in at most half the memory.
+# Now the clips' length changes from one iteration to the next, and some have a single frame. Write
+# `distribute_ragged` for that, with the same targets: one process's gradients, in at most half the memory.
 
 
 # %% tags=["exercise"]
@@ -478,8 +483,8 @@ kit.plot_memory(traces, "What does each rank save?")
 
 # %% [markdown]
 # No: each rank holds a whole model, and all the activations of its own batch. (It also holds the reducer's
-# buckets, as large again as the gradients. They are older than our measurement, so it does not count them.) DDP
-# does not make a step smaller, and checkpoints do: each green tooth is one frame's replay.
+# buckets, as large again as the gradients. They are older than our measurement, so it does not count them.) For a
+# given batch on each rank, DDP saves no memory. The checkpoints do: each green tooth is one frame's replay.
 #
 # And the training is the same, step for step.
 
@@ -569,7 +574,10 @@ loss, found = follow(checkpointed, overwrite_five, start=5)
 
 assert not same_gradients(found, right)
 print(f"loss: {plain_loss:.6f} plain, {loss:.6f} checkpointed")
+errors = {name: gradient_error({name: found[name]}, {name: right[name]}) for name in right}
+worst = max(errors, key=errors.get)
 print(f"no error, but the gradients are off by {gradient_error(found, right):.1%}")
+print(f"that of {worst} is off by {errors[worst]:.0%}")
 
 # %% [markdown]
 # The same loss, no error, and gradients computed from the wrong tracks. Only a gradient check finds this.
@@ -646,8 +654,8 @@ kit.check_look(look)
 # | `Expected to have finished reduction`, raised in backward | A replay calls the DDP wrapper | Checkpoint inside the model |
 # | The same, raised in the next forward | A parameter got no gradient | Find out why; if it is meant, `find_unused_parameters=True` |
 # | `Expected to mark a variable ready only once` | A reentrant checkpoint's layers run twice, or are hidden from `find_unused_parameters` | `use_reentrant=False` |
-# | The same, with no checkpoint | `find_unused_parameters` sees only the last frame | Leave the flag off, or loop over the frames inside `forward` |
-# | `Your training graph has changed` | `static_graph`, though the parameters in use vary between iterations | `find_unused_parameters=True` instead |
+# | The same, with no checkpoint | `find_unused_parameters` searches only behind the last call's output | Leave the flag off, or loop over the frames inside `forward` |
+# | `training graph has changed` | `static_graph`, though the parameters in use vary between iterations | `find_unused_parameters=True` instead |
 # | A flag made the error go away, and the model is worse | A reentrant checkpoint cut off some layers | `use_reentrant=False`, and no flag |
 # | No error, but the ranks drift apart | `ddp.module` is called, and the wrapper is not | Call the wrapper |
 # | `Recomputed values ... have different metadata` | An object changed between forward and replay | A new object for each frame |

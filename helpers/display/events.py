@@ -66,7 +66,8 @@ def plot_events(recording: Recording, title: str = "What happens, in what order?
 
     x = float(_LEFT)
     for (iteration, forward), run in groupby(marks, lambda mark: (mark.iteration, mark.kind == "forward")):
-        width = step * len(list(run))
+        group = list(run)
+        width = step * (len(group) + (bool(recording.error) and group[-1] is marks[-1]))
         if not forward:
             parts.append(f'<path d="M{x:.1f} {_TOP - 18}h{width:.1f}V{bottom}H{x:.1f}z" fill="#F0F0F0"/>')
         label = f"{'forward' if forward else 'backward'} {iteration}"

@@ -152,6 +152,20 @@ def test_d8_find_unused_judges_by_the_last_frame():
     assert labels(workload="unused in frame 2") == [OK, TWICE, OK, OK]
 
 
+def test_d8_is_cured_by_linking_the_frames_or_by_looping_inside_forward():
+    def linked(call, rank, iteration):
+        frames, _ = tracker_clip(rank, iteration)
+        return call(frames[1] + call(frames[0], torch.ones(16, 2)).mean(), None).square().mean()
+
+    class WholeClip(Tracker):
+        def forward(self, clip):
+            return clip_loss(super().forward, clip, (True, False))
+
+    assert outcome_of(unrecorded(inside, linked, **FU)).label == OK
+    whole = unrecorded(lambda _: WholeClip(), lambda call, *which: call(tracker_clip(*which)), **FU)
+    assert outcome_of(whole).label == OK
+
+
 def test_d9_a_parameter_that_is_never_used():
     assert labels(workload="never used") == ["WRONG, then unfinished (2)", OK, OK, OK]
     assert run(Settings(workload="never used")).phase == "forward"

@@ -52,7 +52,8 @@ def _cause_of_error(outcome: Outcome, recording: Recording) -> str:
         parts = [event.part for event in ready if event.iteration == last.iteration - 1]
         if absent := [part for part in recording.parts if part not in parts]:
             return f"the reducer is still waiting for {_names(absent)} from the iteration before"
-        return "the last replay began a reduction that some gradients never joined"
+    if outcome.fault == "graph changed" and last.parameter:
+        return f"`static_graph` learned from an earlier backward pass not to expect `{last.part}`"
     return "the reducer refuses the order in which the gradients came"
 
 
