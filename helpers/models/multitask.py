@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import mse_loss, normalize
+from torch.nn.functional import mse_loss
 
 
 class MultiTaskNet(nn.Module):
@@ -54,7 +54,7 @@ class ToyTasks:
         self._maps = [(common + 3.5 * torch.randn(common.shape, generator=chance)).to(device) for _ in sigmas]
 
     def batch(self, size: int, seed: int) -> tuple[Tensor, list[Tensor]]:
-        """Inputs of length 1, and each task's targets. The same seed gives the same batch."""
+        """Standard normal inputs, and each task's targets. The same seed gives the same batch."""
         chance = torch.Generator().manual_seed(2**20 + seed)  # not the numbers that made the tasks
-        x = normalize(torch.randn(size, self.inputs, generator=chance)).to(self.device)
+        x = torch.randn(size, self.inputs, generator=chance).to(self.device)
         return x, [sigma * (x @ matrix).tanh() for sigma, matrix in zip(self.sigmas, self._maps, strict=True)]

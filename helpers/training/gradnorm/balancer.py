@@ -143,12 +143,12 @@ class GradNorm:
 
         def gradient(task: int) -> Tensor:
             if not shared:
-                raise ValueError("The shared layer is frozen. Use the last shared layer that learns.")
+                raise ValueError("The shared layer is frozen. Use the last one that learns.")
             found = task_gradient(task, losses[task], shared, factors[task], self._dtype)
             return found.add_(self._held_gradients[task]) if self._held_gradients else found
 
         tasks = range(self.tasks)
-        if update:  # the norm of the mean, not the mean of the norms; one gradient is alive at a time
+        if update:  # the norm of the mean, not the mean of the norms; one gradient at a time
             return [ranks.mean(partial(gradient, task), size, self._dtype).norm() for task in tasks]
         held: list[Tensor] = []
 
@@ -164,12 +164,12 @@ class GradNorm:
         for task, loss in enumerate(losses.tolist()):
             if first and (not math.isfinite(loss) or (update and loss == 0)):
                 raise ValueError(
-                    f"The initial loss of task {task} is {loss}. GradNorm divides by each initial loss, so it "
+                    f"The initial loss of task {task} is {loss}. GradNorm divides by it, so it "
                     "must be finite and above zero. Start with a batch in which every task has such a loss."
                 )
             if update and -math.inf < loss < 0:
                 raise ValueError(
-                    f"The loss of task {task} is negative ({loss:.3g}). GradNorm measures progress as a share "
+                    f"The loss of task {task} is negative ({loss:.3g}). GradNorm takes progress as a share "
                     "of the initial loss. Add a constant, so that the best possible loss is zero."
                 )
 
