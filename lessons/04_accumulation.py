@@ -18,6 +18,7 @@
 # **Time:** about 50 minutes; Run All takes one or two. Lesson 1 introduces the memory charts and checkpoints.
 
 # %%
+import warnings
 from itertools import islice
 
 import torch
@@ -85,7 +86,7 @@ def second_loss(retain_graph):
     old = tiny(torch.ones(1, 2))
     old.sum().backward(retain_graph=retain_graph)
     new = tiny(torch.ones(1, 2))
-    return draw_graph(torch.cat([old, new]).sum(), tiny, names={"update 1": old, "update 2": new})
+    return draw_graph(torch.cat([old, new]).sum(), tiny, names={"old rows": old, "new rows": new})
 
 
 second_loss(retain_graph=False)
@@ -100,6 +101,9 @@ second_loss(retain_graph=False)
 # %%
 with kit.expect_error("inplace operation"):
     collect_outputs(retain_graph=True)
+
+# %% [markdown]
+# Same update, different error. Here is the graph again.
 
 # %%
 second_loss(retain_graph=True)
@@ -212,7 +216,7 @@ for count in (1, 4, 8, 16, 32):
     peaks["one large batch"][16 * count] = trace.total_peak / MiB
     for method in (concatenated, backward_each):
         trace, found = measure(method, net, micro_batches([16] * count))
-        assert gradient_error(found, right) < 1e-3
+        assert gradient_error(found, right) < 0.01  # rounding can tip a ReLU
         peaks[method.__name__][16 * count] = trace.total_peak / MiB
 
 charts = {"peak memory (MiB)": peaks}
@@ -221,7 +225,7 @@ kit.plot_curves("How does memory grow with the batch?", charts, x="images in an 
 # %% [markdown]
 # ### Play
 #
-# This panel runs two updates, since the bugs hide in the first. Bring back each of the two errors. Then tick both
+# This panel runs two updates, since the first always works. Bring back each of the two errors. Then tick both
 # options with no reset: a checkpoint's replay reads the *new* weights, so autograd has nothing to complain of. Is
 # that good news? And why does a checkpoint help `concatenate` so much more than the other methods?
 
@@ -314,8 +318,8 @@ for lr in (0.004, 0.05, 0.1):
 
 curves = {}
 for name, (history, _) in runs.items():
-    means = torch.tensor(history).view(20, -1).mean(1).tolist()  # twenty equal stretches of the run
-    curves[name] = {5 * stretch: mean for stretch, mean in enumerate(means, 1)}
+    means = torch.tensor(history).view(25, -1).mean(1).tolist()  # 25 equal stretches of the run
+    curves[name] = {4 * stretch: mean for stretch, mean in enumerate(means, 1)}
 kit.plot_curves("Which rate suits a batch of 16?", {"training loss": curves}, x="images seen (%)", data=data)
 
 # %%
@@ -327,9 +331,10 @@ assert runs["batch 16, rate 0.004"][1] > max(runs["batch 16, rate 0.001"][1], ru
 kit.table(rows, f"The same images at each rate, on {device.type.upper()}. Data: {data.label}")
 
 # %% [markdown]
-# At 0.004, the batch of 16 follows the tutorial's batch of 4. A rate of 0.05 leaves the plateau first and then
-# stalls, and at 0.1 the network ends no better than guessing. (These stored accuracies, too, are from the
-# JPEG-compressed copy.)
+# At 0.004, the loss follows that of the tutorial's batch of 4. (Accuracy is noisy this early in training;
+# `FULL_RUN` gives steadier figures.) A rate of 0.05 leaves the plateau first and then
+# stalls, and at 0.1 the network ends no better than guessing. These stored accuracies, too, are from the
+# JPEG-compressed copy.
 #
 # So the advice points the right way, and goes much too far for this optimizer. Momentum of 0.9 already makes a
 # steady gradient move the weights $1 / (1 - 0.9) = 10$ times as far; without momentum, 0.05 would be a sensible
@@ -362,15 +367,16 @@ def undivided(net, batches):
         cross_entropy(net(images), labels).backward()
 
 
+def percent_off(methods, net, batches):
+    _, right = measure(one_large_batch, net, batches)
+    return {m.__name__: round(100 * gradient_error(measure(m, net, batches)[1], right)) for m in methods}
+
+
 net, _ = fresh()
 rows = {}
 for sizes in ([4, 4, 4, 4], [4, 4, 4, 2]):
-    _, right = measure(one_large_batch, net, micro_batches(sizes))
-    rows[f"sizes {sizes}"] = {
-        f"`{method.__name__}`": f"{gradient_error(measure(method, net, micro_batches(sizes))[1], right):.0%}"
-        for method in (undivided, backward_each)
-    }
-kit.table(rows, "How far is the gradient from the large batch's?")
+    rows[f"sizes {sizes}"] = percent_off((undivided, backward_each), net, micro_batches(sizes))
+kit.table(rows, "How far is the gradient from the large batch's? (%)")
 
 # %% [markdown]
 # An error of 300% is a gradient 4 times too large. The other error is subtler. Each micro-batch gets a quarter of
@@ -489,13 +495,10 @@ batches, rows = micro_batches([4] * 4), {}
 for name, norm in norms.items():
     net, _ = fresh()
     net.norm1 = norm.to(device)
-    _, right = measure(one_large_batch, net, batches)
-    rows[name] = {
-        f"`{method.__name__}`": f"{gradient_error(measure(method, net, batches)[1], right):.0%}"
-        for method in (concatenated, backward_each)
-    }
-assert rows["BatchNorm"]["`concatenated`"] != "0%" == rows["GroupNorm"]["`concatenated`"]
-kit.table(rows, "How far is the gradient from the large batch's?")
+    rows[name] = percent_off((concatenated, backward_each), net, batches)
+
+assert rows["BatchNorm"]["concatenated"] > 1 > rows["GroupNorm"]["concatenated"]
+kit.table(rows, "How far is the gradient from the large batch's? (%)")
 
 # %% [markdown]
 # No: the harm is done in the forward pass, four images at a time. GroupNorm and LayerNorm treat each image alone,
@@ -506,8 +509,9 @@ kit.table(rows, "How far is the gradient from the large batch's?")
 net, _ = fresh()
 net.norm1 = nn.BatchNorm2d(6).to(device)
 
-with kit.expect_warning("BatchNorm"):
+with warnings.catch_warnings(record=True, action="always") as caught:
     accumulate(net, batches, lambda b: (cross_entropy(net(b[0]), b[1], reduction="sum"), len(b[1])))
+print(caught[0].message)
 
 # %% [markdown]
 # The same goes for any loss that compares samples with each other, such as a contrastive loss. No warning can
@@ -539,7 +543,7 @@ points = {"no checkpoints": {}, "each block checkpointed": {}}
 for name, checkpoints in zip(points, (False, True), strict=True):
     for size in (32, 16, 8, 1):
         trace, found = measure(lambda chain, x: chain_update(chain, x, size, checkpoints), chain, x)
-        assert gradient_error(found, right) < 1e-3
+        assert gradient_error(found, right) < 0.01  # rounding can tip a ReLU
         time = kit.milliseconds(lambda: chain_update(chain, x, size, checkpoints), repeats=3)
         points[name][f"{32 // size} × {size}"] = time, trace.total_peak
 kit.plot_tradeoff("What does each saving cost? (micro-batches × images in each)", points)

@@ -33,13 +33,14 @@ def plot_tradeoff(
         side = 1 if index % 2 else -1  # neighbouring families label opposite sides
         for label, time, peak in zip(family, times, peaks, strict=True):
             axes.annotate(
-                str(label), (time, peak), (7 * side, 0), textcoords="offset points", size=8.5, color=INK,
+                str(label), (time, peak), (7 * side, 4 * side), textcoords="offset points", size=8.5, color=INK,
                 ha="left" if side > 0 else "right", va="center", parse_math=False,
             )  # fmt: skip
             words.append(f"{name}, {label}: {time:.0f} ms and {peak:.1f} {unit}.")
     axes.set_xlim(0, 1.15 * slowest)
-    axes.set_ylim(0, 1.08 * largest / scale)
+    axes.set_yscale("log", base=2)  # each halving is the same step, so the small peaks stay apart
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(color="#E8E8E8")
-    label_axes(axes, "time of one update (ms)", f"peak memory ({unit})")
+    label_axes(axes, "time of one update (ms)", f"peak memory ({unit}, log scale)")
     frame.legend(legend, len(legend))
     return frame.finish(" ".join(words))

@@ -16,7 +16,7 @@ from ..models.lenet import LeNet
 from .gradients import Gradients, gradients
 
 _RESETS = {
-    "new": ["outputs, targets = outputs.new_empty(0, 10), targets.new_empty(0)"],
+    "new": ["outputs = outputs.new_empty(0, 10)", "targets = targets.new_empty(0)"],
     "never": [],
     "slice": ["outputs, targets = outputs[:0], targets[:0]"],
     "detach": ["outputs = outputs.detach()"],
@@ -68,6 +68,7 @@ class Loop:
         self.net = LeNet().to(device)
         self.optimizer = torch.optim.SGD(self.net.parameters(), lr=lr, momentum=0.9)
         self.losses: list[Tensor] = []
+        self.rows = 0  # in the latest loss
         self._code = compile(settings.source(), "<update>", "exec")
         self._names: dict[str, Any] = {
             "torch": torch,
@@ -82,7 +83,7 @@ class Loop:
     def _recorded_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         loss = cross_entropy(outputs, labels)
         self.losses.append(loss.detach())
-        self.rows = len(labels)  # in the latest loss
+        self.rows = len(labels)
         return loss
 
     def update(self, images: Tensor, labels: Tensor) -> float:

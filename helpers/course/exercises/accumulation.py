@@ -14,12 +14,13 @@ from ..._text import device_text, size_text
 from ...memory import track_memory
 from ...models import conv_chain
 from ...models.lenet import LeNet
-from ...scenarios.gradients import Gradients, gradients, same_gradients
+from ...scenarios.gradients import Gradients, gradient_error, gradients
 from ...training.accumulation import accumulate
 from .marking import Wrong, check, require_gradients
 
 Batches = list[tuple[Tensor, Tensor]]
 
+_ROUNDING = 0.005  # kernels differ with the batch size, and rounding can tip a ReLU
 _NO_BACKWARD = "Call `backward()` inside your function, and leave the gradients in `.grad`."
 
 
@@ -35,7 +36,12 @@ def _wrong_factor(found: Gradients, right: Gradients) -> float | None:
     """The number by which `found` is too large, if that is all that is wrong with it."""
     factor = _length(found) / _length(right)
     scaled = {name: None if value is None else value * factor for name, value in right.items()}
-    return factor if factor and same_gradients(found, scaled) else None
+    return factor if factor and gradient_error(found, scaled) < _ROUNDING else None
+
+
+def _require_close(found: Gradients, right: Gradients, *, if_missing: str, if_wrong: str) -> None:
+    if any(value is None for value in found.values()) or not gradient_error(found, right) < _ROUNDING:
+        require_gradients(found, right, if_missing=if_missing, if_wrong=if_wrong)
 
 
 def _length(found: Gradients) -> float:
@@ -80,7 +86,7 @@ def check_ragged_backward(backward: Callable[[nn.Module, Batches], object]) -> s
         advice = f"They are {factor:.3g} times the right size. Divide each sum by the number of all images."
     elif _wrong_factor(found, _measure(mean_of_means, net, batches)[0]):
         advice = "You weight all micro-batches alike, but they differ in size. Weight each by its images."
-    require_gradients(found, right, if_missing=_NO_BACKWARD, if_wrong=advice)
+    _require_close(found, right, if_missing=_NO_BACKWARD, if_wrong=advice)
     budget = 1.25 * _measure(_weighted, net, batches)[1]
     advice = "A graph lives until its backward: call it once for each micro-batch, without `retain_graph`."
     return _require_budget(peak, budget, large_peak, advice)
@@ -121,7 +127,7 @@ def check_weighted_loss(loss_fn: Callable[[Tensor, Tensor, Tensor], Any]) -> str
             if round(count, 2) not in counted
             else f"Your counts add up to {count:.0f}: {counted[round(count)]}"
         ) + ". A weighted mean divides by the sum of the real targets' weights."
-    require_gradients(found, right, if_missing="Compute the loss from `logits`.", if_wrong=advice)
+    _require_close(found, right, if_missing="Compute the loss from `logits`.", if_wrong=advice)
     return "The gradients equal the large batch's, even with a micro-batch that is all padding."
 
 
@@ -142,7 +148,7 @@ def check_tight_backward(backward: Callable[[nn.Sequential, Tensor], object]) ->
     if factor := _wrong_factor(found, right):
         advice = f"They are {factor:.3g} times the right size. Weight each part by its share of the images."
     missing = f"{_NO_BACKWARD} A reentrant checkpoint on images cuts off all that is in it."
-    require_gradients(found, right, if_missing=missing, if_wrong=advice)
+    _require_close(found, right, if_missing=missing, if_wrong=advice)
     single = _measure(_one_at_a_time, chain, images)[1]
     lean = _measure(lambda chain, x: _one_at_a_time(chain, x, True), chain, images)[1]
     advice = "Neither trick is enough alone: take one image at a time, and checkpoint each block."

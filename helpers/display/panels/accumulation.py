@@ -73,9 +73,11 @@ def accumulation_panel() -> Panel:
         elif ours.holds_history:
             verdict = f"The gradient is right, but {_HISTORY}."
         else:
+            waits = settings.method == "concatenate" and settings.steps > 1 and not settings.checkpointing
+            reason = ": it saves little, because every graph waits for the one backward" * waits
             verdict = (
                 f"The gradient equals that of one batch of {settings.batch_size}, "
-                f"with {peak / large_peak:.0%} of its peak memory."
+                f"with {peak / large_peak:.0%} of its peak memory{reason}."
             )
         rows = [
             ("", "your settings", "one large batch"),
