@@ -14,6 +14,7 @@ dependencies:
   - numpy>=2.1
   - pooch>=1.9
   - tqdm>=4.67
+  - requests>=2.31
   - pyarrow>=18.1
   - pillow>=11.3
   - platformdirs>=4
