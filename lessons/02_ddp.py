@@ -255,7 +255,7 @@ print("all-reduces:", experiment(call=bypass).count("all-reduce"))
 #
 # ### Exercise 1: one checkpoint for each frame
 #
-# The asker wanted one checkpoint around the whole model, without editing it. That can be done. Given a `Tracker`,
+# The asker began with one checkpoint around the whole model. That can work, with no edit to the model. Given a `Tracker`,
 # return something to call as `ddp(frame, previous)`. On clips of eight frames it must give one process's
 # gradients, in at most half the memory. The check runs your function on two ranks.
 
