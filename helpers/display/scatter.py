@@ -33,8 +33,8 @@ def plot_tradeoff(
         side = 1 if index % 2 else -1  # neighbouring families label opposite sides
         for label, time, peak in zip(family, times, peaks, strict=True):
             axes.annotate(
-                str(label), (time, peak), (7 * side, 4 * side), textcoords="offset points", size=8.5, color=INK,
-                ha="left" if side > 0 else "right", va="center", parse_math=False,
+                str(label), (time, peak), (7 * side, 4 * side), textcoords="offset points", size=8.5,
+                color=INK, ha="left" if side > 0 else "right", va="center", parse_math=False,
             )  # fmt: skip
             words.append(f"{name}, {label}: {time:.0f} ms and {peak:.1f} {unit}.")
     axes.set_xlim(0, 1.15 * slowest)

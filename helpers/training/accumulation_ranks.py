@@ -40,7 +40,7 @@ class Ranks:
         if any(wrapper.static_graph for wrapper in self.wrappers):
             raise ValueError(
                 "Wrap the model without static_graph=True, which accumulate does not need. With it, DDP "
-                "would count the micro-batches as one step, and silently stop averaging in later ordinary steps."
+                "would count the micro-batches as one step, and silently stop averaging in ordinary steps."
             )
         self.group = self.wrappers[0].process_group
         if any(wrapper.process_group is not self.group for wrapper in self.wrappers):
