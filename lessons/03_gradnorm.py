@@ -16,6 +16,8 @@
 # **Time:** about 50 minutes; Run All takes about one. Sections 1 and 2 of lesson 1 are all that you need.
 
 # %%
+import gc
+
 import torch
 from torch import nn
 from torch.autograd import grad
@@ -31,8 +33,8 @@ device = kit.prepare()
 # %% [markdown]
 # ## 1. Why tasks need balancing
 #
-# This is the toy problem of the [GradNorm paper](https://arxiv.org/abs/1711.02257). Two tasks predict almost
-# the same function, but the targets of one are 100 times larger. The network has a **trunk**, then the **last
+# This is the toy problem of the [GradNorm paper](https://arxiv.org/abs/1711.02257). Two tasks predict
+# similar functions, but the targets of one are 100 times larger. The network has a **trunk**, then the **last
 # shared layer**, whose weight we call $W$, and then one **head** for each task.
 #
 # `grad(loss, W)` returns a gradient instead of adding it to `.grad`, and walks back only as far as `W`.
@@ -90,10 +92,8 @@ def update_weights(weights, optimizer, norms, ratios):
 # %%
 def train(balanced, steps=1200):
     net, weights = toy_model(), nn.Parameter(torch.ones(2, device=device))
-    optimizer, weight_optimizer = (
-        torch.optim.Adam(net.parameters(), lr=1e-3),
-        torch.optim.Adam([weights], lr=0.01),
-    )
+    optimizer = torch.optim.Adam(net.parameters(), lr=1e-3)
+    weight_optimizer = torch.optim.Adam([weights], lr=0.01)
     history, test = {}, toy.batch(1000, seed=steps)
     for step in range(steps):
         losses = net.losses(*toy.batch(100, seed=step))
@@ -218,8 +218,8 @@ kit.plot_memory(
 )
 
 # %% [markdown]
-# Hardly anything. An ordinary step holds all of its activations at the end of forward anyway. As the first
-# replies say, the flag only delays their release. But look at the right-hand edge of the middle chart: the
+# Hardly anything. An ordinary step holds all of its activations at the end of forward anyway. As one reply
+# says, the flag only delays their release. But look at the right-hand edge of the middle chart: the
 # step is over, and the activations are still there.
 #
 # **Predict.** What happens over four steps? Does the peak stay, double, or keep growing?
@@ -249,6 +249,7 @@ kit.plot_memory(loops, "What does retaining cost in a loop?")
 # %%
 def logging_loop(method, keep, steps=8):
     log = []
+    gc.collect()  # or Python may pause to do it in the middle of the chart
     with track_memory(model) as trace:
         for _ in range(steps):
             model.zero_grad()
@@ -314,7 +315,7 @@ for step in range(1, 5):
     rows[f"step {step}"] = {"the latest loss": operations(log[-1]), "the running sum": operations(running)}
 del log, running
 assert len({row["the latest loss"] for row in rows.values()}) == 1
-kit.table(rows, "Operations in the drawing of")
+kit.table(rows, "How many operations does torchviz draw?")
 
 # %% [markdown]
 # A drawing starts from one tensor, and shows only that tensor's history. Earlier steps are no part of the
@@ -411,7 +412,9 @@ with kit.expect_error("does not require grad"):
 
 # %% [markdown]
 # The idea itself is sound, and goes further than its author expected. For $N$ tasks, take all gradients but
-# the last, and then $g_N = (\texttt{W.grad} - \sum_{i<N} w_i g_i) / w_N$.
+# the last, and then
+#
+# $$g_N = \Big(\texttt{W.grad} - \sum_{i<N} w_i g_i\Big) / w_N.$$
 
 
 # %%
@@ -630,9 +633,9 @@ kit.check_lean_norms(lean_norms)
 # %% [markdown]
 # ### Play
 #
-# The panel runs three steps of a model that is partly trained. It starts with the leak. Find the two changes
-# that each stop the growth, and then the setting with the lowest peak. `alpha` changes only the targets: watch
-# the task whose loss has fallen least.
+# The panel runs three steps of a model that is partly trained. It starts with the leak. Stop the growth, then
+# the doubling, and then find the setting with the lowest peak. `alpha` changes only the targets: watch
+# the task whose loss has fallen least (the largest L / L₀).
 
 # %%
 kit.gradnorm_panel()
@@ -654,15 +657,14 @@ initial = torch.stack(net.losses(*toy.batch(100, seed=0))).detach()
 for step in range(30):
     optimizer.zero_grad()
     losses = net.losses(*toy.batch(100, seed=step))
-    update_weights(
-        ours, our_optimizer, task_norms(losses, net.shared.weight), torch.stack(losses).detach() / initial
-    )
+    norms = task_norms(losses, net.shared.weight)
+    update_weights(ours, our_optimizer, norms, torch.stack(losses).detach() / initial)
     balancer.backward(losses)
     optimizer.step()
 
 assert torch.allclose(balancer.weights, ours, atol=1e-3)
-print("by hand:", [round(w, 3) for w in ours.tolist()])
-print(balancer)
+print("by hand: ", [round(w, 3) for w in ours.tolist()])
+print("GradNorm:", [round(w, 3) for w in balancer.weights.tolist()])
 
 # %% [markdown]
 # It also handles mixed precision, accumulation, several processes and saving; see `docs/gradnorm.md`.

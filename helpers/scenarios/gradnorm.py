@@ -16,7 +16,7 @@ from .gradients import Gradients, gradients
 
 STEPS = 3
 
-_FORWARD = "losses = model.head_losses(model.shared({trunk}), y)\n"
+_FORWARD = "losses = losses_from({trunk})\n"
 _TOTAL = "total = w @ torch.stack(losses)\ntotal.backward({retain})\n"
 _EACH = "g = [grad(L, W, retain_graph=True)[0]\n     for L in {losses}]\n"
 _NORMS = "G = w * torch.stack([v.norm() for v in g])\n"
@@ -35,9 +35,7 @@ METHODS = {
     + _NORMS,
     "copies": "copies = [W.clone() for _ in w]\n"
     "for copy in copies:\n    copy.retain_grad()\n"
-    "losses = losses_with(copies, {trunk}, y)\n"
-    + _TOTAL
-    + "G = torch.stack([c.grad.norm() for c in copies])\n",
+    "losses = losses_with(copies, {trunk})\n" + _TOTAL + "G = torch.stack([c.grad.norm() for c in copies])\n",
     "one-hot": _FORWARD + "g = []\n"
     "for row in torch.eye(len(w)).to(w):\n"
     "    torch.stack(losses).backward(row, retain_graph=True)\n"
@@ -117,15 +115,22 @@ def run(settings: Settings, given: Problem) -> Outcome:
     def checkpointed_trunk(x: Tensor) -> Tensor:
         return checkpoint_sequential(model.trunk, 3, x, use_reentrant=False)
 
-    def losses_with(copies: list[Tensor], hidden: Tensor, targets: list[Tensor]) -> list[Tensor]:
+    def losses_from(hidden: Tensor) -> list[Tensor]:
+        return model.head_losses(model.shared(hidden), given.targets)
+
+    def losses_with(copies: list[Tensor], hidden: Tensor) -> list[Tensor]:
         return [
             mse_loss(head(linear(hidden, copy, model.shared.bias).relu()), target)
-            for head, copy, target in zip(model.heads, copies, targets, strict=True)
+            for head, copy, target in zip(model.heads, copies, given.targets, strict=True)
         ]
 
     names: dict[str, Any] = {"torch": torch, "grad": torch.autograd.grad, "log": []}
-    names |= {"model": model, "W": model.shared.weight, "w": given.weights, "x": given.x, "y": given.targets}
-    names |= {"checkpointed_trunk": checkpointed_trunk, "losses_with": losses_with}
+    names |= {"model": model, "W": model.shared.weight, "w": given.weights, "x": given.x}
+    names |= {
+        "checkpointed_trunk": checkpointed_trunk,
+        "losses_from": losses_from,
+        "losses_with": losses_with,
+    }
     model.zero_grad()
     with track_memory(model) as trace:
         exec(settings.source(), names)

@@ -40,11 +40,7 @@ class GradNorm:
         group: "torch.distributed.ProcessGroup | None" = None,
         distributed: bool = True,
     ) -> None:
-        if isinstance(tasks, bool) or not isinstance(tasks, Integral) or tasks < 1:
-            raise ValueError(f"tasks must be the number of tasks, 1 or more, not {tasks!r}.")
-        for name, value in ("alpha", alpha), ("lr", lr):
-            if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-                raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
+        _check_settings(tasks, alpha, lr)
         self.tasks, self.alpha, self.lr = int(tasks), alpha, lr
         self._shared, self._group, self._distributed = _parameters(shared), group, distributed
         self._state = State.start(self.tasks)
@@ -172,6 +168,14 @@ class GradNorm:
                     f"The loss of task {task} is negative ({loss:.3g}). GradNorm takes progress as a share "
                     "of the initial loss. Add a constant, so that the best possible loss is zero."
                 )
+
+
+def _check_settings(tasks: Any, alpha: Any, lr: Any) -> None:
+    if isinstance(tasks, bool) or not isinstance(tasks, Integral) or int(tasks) < 1:
+        raise ValueError(f"tasks must be the number of tasks, 1 or more, not {tasks!r}.")
+    for name, value in ("alpha", alpha), ("lr", lr):
+        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
 
 
 def _values(losses: list[Tensor]) -> Tensor:
