@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .data import load_cifar10
+    from .diagnose.audit import audit
     from .display.graph import draw_graph
     from .memory import track_memory
     from .training.accumulation import accumulate
     from .training.gradnorm import GradNorm
     from .training.ranks import run_ranks
 
-__all__ = ["GradNorm", "accumulate", "draw_graph", "load_cifar10", "run_ranks", "track_memory"]
+__all__ = ["GradNorm", "accumulate", "audit", "draw_graph", "load_cifar10", "run_ranks", "track_memory"]
 
 _HOMES = {
     "GradNorm": ".training.gradnorm",
     "accumulate": ".training.accumulation",
+    "audit": ".diagnose.audit",
     "draw_graph": ".display.graph",
     "load_cifar10": ".data",
     "run_ranks": ".training.ranks",

@@ -2,6 +2,8 @@
 
 import os
 import sys
+import sysconfig
+import traceback
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -17,6 +19,7 @@ _NOT_THE_USERS = tuple(
         *(_PACKAGE / name for name in ("_internals", "memory", "diagnose", "training")),
     )
 )
+_INSTALLED = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
 class Line(NamedTuple):
@@ -46,3 +49,28 @@ def running_line() -> Line | None:
             return Line(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
+
+
+@cache
+def is_own(file: str) -> bool:
+    """Whether a file is the user's own work: no part of Python, of an installed library or of an instrument."""
+    installed = file.startswith(_INSTALLED) or {"site-packages", "dist-packages"} & set(Path(file).parts)
+    return _is_users(file) and not installed
+
+
+def own_line() -> Line | None:
+    """The innermost running line that the user can edit."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_own(frame.f_code.co_filename):
+            return Line(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return running_line()
+
+
+def raising_line(error: BaseException) -> Line | None:
+    """The innermost line of an exception's traceback that the user can edit."""
+    lines = [
+        Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)
+    ]
+    return next((line for line in reversed(lines) if is_own(line.file)), None)

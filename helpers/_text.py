@@ -28,3 +28,16 @@ def table_text(rows: Sequence[Sequence[object]]) -> str:
 def list_text(words: Sequence[str]) -> str:
     """Words joined as in "a, b and c"."""
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def names_text(names: Sequence[str], most: int = 3) -> str:
+    """The first few names as code, and a count of the rest."""
+    shown = names if len(names) <= most + 1 else names[:most]
+    rest = [f"{len(names) - len(shown)} more"] * (len(shown) < len(names))
+    return list_text([f"`{name}`" for name in shown] + rest)
+
+
+def shorten(message: object, length: int = 330) -> str:
+    """The start of a long error message, on one line."""
+    text = " ".join(str(message).split())
+    return text if len(text) <= length else text[:length].rsplit(" ", 1)[0] + " …"

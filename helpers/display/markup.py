@@ -19,10 +19,12 @@ def prose(text: str) -> str:
     return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(text))
 
 
-def box(heading: str, *paragraphs: str, tone: Tone = "neutral", verbatim: str = "") -> str:
-    """A calm, coloured note. `verbatim` follows the paragraphs, as code."""
+def box(heading: str, *paragraphs: str, tone: Tone = "neutral", verbatim: str = "", quote: str = "") -> str:
+    """A calm, coloured note. `quote` comes before the paragraphs and `verbatim` after them, both as code."""
     colour, sign = _TONES[tone]
-    body = "".join(f'<div style="margin-top:4px">{prose(text)}</div>' for text in paragraphs if text)
+    body = (code(quote) if quote else "") + "".join(
+        f'<div style="margin-top:4px">{prose(text)}</div>' for text in paragraphs if text
+    )
     return (
         f'<div style="border-left:4px solid {colour};background:{colour}1f;padding:8px 12px;margin:4px 0;'
         f'max-width:820px;line-height:1.45"><b>{f"{sign} {prose(heading)}".strip()}</b>{body}'

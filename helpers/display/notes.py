@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from .._text import table_text
+from .._text import shorten, table_text
 from . import markup
 
 
@@ -54,12 +54,6 @@ def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.3g}".rstrip(".") if value else "0"
     return str(value)
-
-
-def shorten(message: object, length: int = 330) -> str:
-    """The start of a long error message, on one line."""
-    text = " ".join(str(message).split())
-    return text if len(text) <= length else text[:length].rsplit(" ", 1)[0] + " …"
 
 
 @contextmanager

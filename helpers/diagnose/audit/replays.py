@@ -1,0 +1,185 @@
+"""Causes that lie in a replay which does not repeat its forward pass."""
+
+from typing import Any
+
+from ..._text import names_text
+from .cuts import Cause, describe
+from .passes import Divergence, Fingerprint, Named, Operation, Pass, diverge
+from .segments import Segment
+from .watchpoint import Stamp
+
+_PASS_IT_IN = (
+    "Pass the value to the checkpoint as an argument, return the new value, and store it outside the "
+    "checkpoint. Turn caches off while training."
+)
+
+
+class Unmatched(Exception):
+    """A hand-written backward recomputes something, but not in a way that lines up with its forward."""
+
+
+def is_recomputation(segment: Segment) -> bool:
+    """An `autograd.Function` counts if its backward differentiates work like that of its forward."""
+    if not segment.hand_written:
+        return segment.in_training
+    forward = segment.forward_pass
+    return any(
+        replay.differentiated
+        and (replay.modules or replay.parameters or _offsets(forward.operations, replay.operations))
+        for replay in segment.replays
+    )
+
+
+def _offsets(forward: list[Operation], replay: list[Operation]) -> list[tuple[int, int]]:
+    """Where the shorter list of operations occurs in the longer: a start in each."""
+    ours, theirs = ([operation.name for operation in part] for part in (forward, replay))
+    length = min(len(ours), len(theirs))
+    starts = [(i, 0) for i in range(len(ours) - length + 1)] + [
+        (0, j) for j in range(1, len(theirs) - length + 1)
+    ]
+    return [(i, j) for i, j in starts if length and ours[i : i + length] == theirs[j : j + length]]
+
+
+def _line_up(forward: Pass, replay: Pass) -> Divergence | None:
+    tries = [
+        diverge(forward.operations[i:], replay.operations[j:])
+        for i, j in _offsets(forward.operations, replay.operations)
+    ]
+    if any(attempt is None or not attempt.lasting for attempt in tries):
+        return None
+    if len(tries) == 1:
+        return tries[0]
+    if set(forward.modules) != set(replay.modules):
+        return diverge(forward.operations, replay.operations)
+    raise Unmatched
+
+
+def bad_replay(segment: Segment) -> tuple[Cause, bool] | None:
+    """Why a replay differed, and whether the difference lasted to the end of the segment."""
+    forward = segment.forward_pass
+    for replay in segment.replays:
+        found = (
+            _line_up(forward, replay)
+            if segment.hand_written
+            else diverge(forward.operations, replay.operations)
+        )
+        if found:
+            return _explain(segment, forward, replay, found), found.lasting
+    return None
+
+
+def _explain(segment: Segment, forward: Pass, replay: Pass, found: Divergence) -> Cause:
+    def cause(text: str, fix: str, line: Any = None, **more: Any) -> Cause:
+        return Cause(f"In {describe(segment)}, {text}.", fix, line or segment.line, segment, **more)
+
+    calls = list(zip(forward.modules, replay.modules, strict=False))
+    other = next(((ours, theirs) for (ours, _), (theirs, _) in calls if ours != theirs), None)
+    swap = other and f"the replay called `{other[1]}` where the forward pass called `{other[0]}`"
+    drawn = [
+        source
+        for source, before in forward.random_before.items()
+        if forward.random_after[source] != before and forward.random_after[source] != replay.random_after[source]
+        and replay.random_before[source] != before
+    ]  # fmt: skip
+    changed = _changed_state(forward, replay, found)
+
+    for (name, training), (same_name, later) in calls:
+        if name == same_name and training != later:
+            modes = ("eval", "training")
+            return cause(
+                f"`{name}` was in {modes[training]} mode for the forward pass, but in {modes[later]} mode for "
+                "the replay: the mode was switched before backward",
+                "Switch the mode back before backward, or evaluate after it.",
+                watch=f"{name}.training",
+            )
+    if foreign := [source for source in drawn if source != "PyTorch"]:
+        return cause(
+            f"random numbers differed in the replay: they come from {foreign[0]}, and a checkpoint rewinds "
+            "only PyTorch's own generator" + (f". So {swap}" if swap else ""),
+            "Draw them outside the checkpoint and pass them in, or draw them with torch.",
+            found.forward.line,
+            watch=foreign[0],
+        )
+    if found.forward.own_generator and not found.inputs:
+        return cause(
+            f"random numbers differed in the replay: `{found.forward.name}` draws from a `torch.Generator` of "
+            "your own, and a checkpoint rewinds only the default one",
+            "Draw them outside the checkpoint and pass them in, or leave `generator=` out.",
+            found.forward.line,
+        )
+    if drawn and segment.hand_written and not found.inputs:
+        return cause(
+            "random numbers differed in the replay: its backward does not rewind the random generator",
+            "Save `torch.get_rng_state()` in forward and set it again, under `torch.random.fork_rng`, for the "
+            "replay; or use `torch.utils.checkpoint.checkpoint`, which does.",
+            found.replay.line,
+        )
+    if drawn and not segment.preserves_rng:
+        return cause(
+            "random numbers differed in the replay, because `preserve_rng_state=False` does not rewind the "
+            f"generator for `{found.forward.module or found.forward.name}`",
+            "Leave `preserve_rng_state` at its default, True.",
+        )
+    variables = [path for path in changed if path.isidentifier()]
+    if swap or (variables and isinstance(found.inputs and found.inputs[0], Named)):
+        why = f", because {names_text(variables or changed[:1])} had changed by then" if changed else ""
+        return cause(
+            f"{swap or _symptom(found)}{why}",
+            "A function looks its variables up when it runs. Pass the module itself to the checkpoint, or bind "
+            "the loop's variables with `functools.partial` or default arguments.",
+        )
+    if changed:
+        rebound = changed[0].isidentifier()
+        return cause(
+            f"the replay read `{changed[0]}` after it had changed: {_symptom(found)}",
+            _PASS_IT_IN,
+            None if rebound else found.forward.line,
+            lesson="02_ddp",
+            watch=None if rebound else changed[0],
+        )
+    return cause(
+        _symptom(found),
+        "Make the segment depend only on its arguments and parameters: not on state that changes before "
+        "backward, nor on whether gradients are enabled.",
+        found.forward.line,
+    )
+
+
+def _changed_state(forward: Pass, replay: Pass, found: Divergence) -> list[str]:
+    """What the segment could reach that had changed. What holds the very input that differed comes first."""
+    before, after = forward.stamps, replay.stamps
+    changed = [path for path in reversed(before) if path in after and before[path] != after[path]]
+
+    def holds(stamp: Stamp, value: Any) -> bool:
+        return (
+            stamp.identity == value.identity
+            if isinstance(value, Fingerprint)
+            else stamp.detail == repr(value)
+        )
+
+    def rank(path: str) -> tuple[bool, bool]:
+        matches = found.inputs and (
+            holds(before[path], found.inputs[0]) or holds(after[path], found.inputs[1])
+        )
+        written_in_place = before[path].is_tensor and before[path].identity == after[path].identity
+        return not matches, written_in_place  # as BatchNorm's counter is, harmlessly
+
+    return sorted(changed, key=rank)
+
+
+def _symptom(found: Divergence) -> str:
+    name = found.forward.name
+    if name != found.replay.name:
+        return f"the replay ran `{found.replay.name}` where the forward pass ran `{name}`"
+    if not found.inputs:
+        return f"`{name}` gave another result in the replay, from the same inputs"
+    ours, theirs = map(_value_text, found.inputs)
+    if ours == theirs:
+        return f"`{name}` was given {ours} both times, but with other values in the replay"
+    return f"`{name}` was given {ours} in the forward pass and {theirs} in the replay"
+
+
+def _value_text(value: object) -> str:
+    if isinstance(value, Fingerprint):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
+    return f"`{value.name}`" if isinstance(value, Named) else str(value)
