@@ -19,7 +19,7 @@ _NOT_THE_USERS = tuple(
         *(_PACKAGE / name for name in ("_internals", "memory", "diagnose", "training")),
     )
 )
-_INSTALLED = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_INSTALLED = (sysconfig.get_path("stdlib") + os.sep, "<frozen ", __file__)
 
 
 class Line(NamedTuple):

@@ -49,7 +49,8 @@ class Finding:
         )
 
     def _paragraphs(self) -> list[str]:
-        touched = [f"Parameters: {names_text(self.parameters)}."] if self.parameters else []
+        kind = "Buffers" if self.code == "buffer-drift" else "Parameters"
+        touched = [f"{kind}: {names_text(self.parameters)}."] if self.parameters else []
         return [self.message, *touched, f"Fix: {self.fix}", f"Lesson: {self.lesson}"]
 
     def __str__(self) -> str:

@@ -25,7 +25,8 @@ def describe(segment: Segment) -> str:
     """Such as "the checkpoint around `blocks.0`"."""
     what = f"`{segment.hand_written}`" if segment.hand_written else "the checkpoint"
     if segment.forward_pass.modules:
-        return f"{what} around `{segment.forward_pass.modules[0][0]}`"
+        name = segment.forward_pass.modules[0][0]
+        return f"{what} around {'module ' * name[0].isdigit()}`{name}`"
     return f"{what} in `{segment.caller}`" if segment.caller else what
 
 

@@ -133,7 +133,7 @@ def _fault(ours: Operation, theirs: Operation) -> Any:
     if ours.name != theirs.name:
         return True
     if len(ours.inputs) != len(theirs.inputs):
-        return f"{len(ours.inputs)} arguments", f"{len(theirs.inputs)} arguments"
+        return f"{len(ours.inputs)} values", f"{len(theirs.inputs)} values"
     for pair in zip(ours.inputs, theirs.inputs, strict=True):
         if not _same(*pair):
             return pair

@@ -117,7 +117,7 @@ def _explain(segment: Segment, forward: Pass, replay: Pass, found: Divergence) -
     if drawn and not segment.preserves_rng:
         return cause(
             "random numbers differed in the replay, because `preserve_rng_state=False` does not rewind the "
-            f"generator for `{found.forward.module or found.forward.name}`",
+            f"generator for `{found.forward.name}`",
             "Leave `preserve_rng_state` at its default, True.",
         )
     variables = [path for path in changed if path.isidentifier()]
@@ -131,7 +131,7 @@ def _explain(segment: Segment, forward: Pass, replay: Pass, found: Divergence) -
     if changed:
         rebound = changed[0].isidentifier()
         return cause(
-            f"the replay read `{changed[0]}` after it had changed: {_symptom(found)}",
+            f"the replay read `{'model.' * changed[0][0].isdigit()}{changed[0]}` after it had changed: {_symptom(found)}",
             _PASS_IT_IN,
             None if rebound else found.forward.line,
             lesson="02_ddp",

@@ -109,5 +109,5 @@ def _describe(error: Exception, in_backward: bool) -> Failure:
         words in text
         for words in ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
     )
-    summary = f"{type(error).__name__}: {shorten(text, 200)}"
+    summary = f"{type(error).__name__}: {shorten(text, 140)}"
     return Failure(summary, raising_line(error), in_backward, full, isinstance(error, Runaway))

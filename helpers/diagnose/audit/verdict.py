@@ -82,13 +82,13 @@ class _Audit:
         if again.failure or self.differs(again, self.written):
             self.unchecked(
                 "The step is not repeatable: run twice as written, from the same state and seeds, it "
-                f"{f'raised {again.failure.text}' if again.failure else 'gave different results'}. So it cannot be "
+                f"{f'raised “{again.failure.text}”' if again.failure else 'gave different results'}. So it cannot be "
                 "compared with a plain run. Fetch the batch outside `step`, and keep no state outside the model."
             )
             return None
         plain = self.run(checkpoints_off(), probe=True)
         if plain.failure:
-            why = "did not fit in memory" if plain.failure.out_of_memory else f"raised {plain.failure.text}"
+            why = "did not fit in memory" if plain.failure.out_of_memory else f"raised “{plain.failure.text}”"
             self.unchecked(
                 f"The run without checkpoints {why}, so gradients were not compared; only the replays were."
                 + " Audit a smaller batch." * plain.failure.out_of_memory
@@ -168,14 +168,14 @@ class _Audit:
                 segment.line,
                 segment,
             )
-            self.find("buffer-drift", [cause], f"So a step updates {names_text(drifted)} twice.", drifted)
+            self.find("buffer-drift", [cause], "So each step updates buffers twice.", drifted)
 
     def judge_failure(self, failure: Failure) -> None:
         plain = None if failure.out_of_memory else self.run(checkpoints_off())
         causes = [cause for cause, _ in self.replays]
         if known := refusal(failure, self.segments):
             causes = [*causes, known] if "a second time" in failure.text else [known]
-        what = f"{'Backward' if failure.in_backward else 'The step'} raises {failure.text}"
+        what = f"{'Backward' if failure.in_backward else 'The step'} raises “{failure.text}”."
         if failure.runaway:
             what = "Backward would never end, and was stopped: a replay leads back to its own checkpoint."
             causes = [replace(cause, fix=f"{cause.fix} Pass `use_reentrant=False`.") for cause in causes]

@@ -51,10 +51,11 @@ class Watchpoint:
         if segment != self.segment:
             return
         if slot := next((slot for slot in slots if slot.path == self.target), None):
+            self._before = stamp(slot.value)
             self._read = lambda: stamp(slot.read())
         elif self.target in random_states():
+            self._before = random_states()[self.target]
             self._read = lambda: random_states()[self.target]
-        self._before = self._value()
 
     def _value(self) -> object:
         try:
