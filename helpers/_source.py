@@ -53,7 +53,7 @@ def running_line() -> Line | None:
 
 @cache
 def is_own(file: str) -> bool:
-    """Whether a file is the user's own work: no part of Python, of an installed library or of an instrument."""
+    """Whether a file is the user's own: no part of Python, an installed library or an instrument."""
     installed = file.startswith(_INSTALLED) or {"site-packages", "dist-packages"} & set(Path(file).parts)
     return _is_users(file) and not installed
 

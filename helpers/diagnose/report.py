@@ -61,7 +61,7 @@ class Finding:
 
 @dataclass(repr=False)
 class Report:
-    """`findings` are faults, `unchecked` says what could not be judged and why, and `notes` what was measured."""
+    """`findings` are faults, `unchecked` says what could not be judged, and `notes` what was measured."""
 
     tool: str
     findings: list[Finding] = field(default_factory=list)

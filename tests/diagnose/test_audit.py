@@ -96,7 +96,7 @@ def test_awkward_but_healthy_models_raise_no_alarm(call, precision, seed):
             "tiny": nn.Linear(16, 16),
         }
     )
-    model.to(getattr(torch, precision, torch.float32))
+    model.to(torch.float32 if precision == "autocast" else getattr(torch, precision))
     ids = torch.randint(30, (4, 9))
 
     def step():
@@ -154,7 +154,7 @@ class TestCauses:
 
     def test_a_small_fault_under_bfloat16(self):
         model = net()
-        noisy = lambda h: model.body(h * (1 + 0.06 * random.choice([next(signs)])))  # noqa: E731
+        noisy = lambda h: model.body(h * (1 + 0.06 * next(signs)))  # noqa: E731
 
         def middle(h):
             nonlocal signs

@@ -73,8 +73,8 @@ def refusal(failure: Failure, segments: list[Segment]) -> Cause | None:
     elif "a second time" in text:
         suspects = [segment for segment in replayed if segment.hidden_input] or replayed[:1]
         reason = (
-            "is reentrant and uses a tensor with a history that is not one of its own arguments. Its replay's "
-            "backward frees that history, which is needed again later"
+            "is reentrant and uses a tensor with a history that is not one of its own arguments. Its "
+            "replay's backward frees that history, which is needed again later"
         )
     elif "inplace operation" in text or "in-place operation" in text:
         suspects = [segment for segment in segments if segment.input_overwritten]

@@ -17,9 +17,11 @@ from .passes import Fingerprint, Named, Operation, Pass, leaves, random_states
 
 _AUTOGRAD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # These compute nothing, and a replay may make more or fewer of them than its forward pass did.
-_BOOKKEEPING = frozenset(
-    ["__get__", "__set__", "__len__", "__hash__", "__repr__", "__format__", "detach", "requires_grad_", "retain_grad", "register_hook", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "data_ptr", "_set_grad_enabled"]
-)
+_BOOKKEEPING = {
+    *("__get__", "__set__", "__len__", "__hash__", "__repr__", "__format__", "_set_grad_enabled"),
+    *("detach", "requires_grad_", "retain_grad", "register_hook"),
+    *("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "data_ptr"),
+}
 _PLAIN = (bool, int, float, complex, str, torch.dtype, type(None))
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..._source import Line
 from ..._text import names_text
 from .cuts import Cause, describe
 from .passes import Divergence, Fingerprint, Named, Operation, Pass, diverge
@@ -69,26 +70,26 @@ def bad_replay(segment: Segment) -> tuple[Cause, bool] | None:
 
 
 def _explain(segment: Segment, forward: Pass, replay: Pass, found: Divergence) -> Cause:
-    def cause(text: str, fix: str, line: Any = None, **more: Any) -> Cause:
+    def cause(text: str, fix: str, line: Line | None = None, **more: Any) -> Cause:
         return Cause(f"In {describe(segment)}, {text}.", fix, line or segment.line, segment, **more)
 
     calls = list(zip(forward.modules, replay.modules, strict=False))
     other = next(((ours, theirs) for (ours, _), (theirs, _) in calls if ours != theirs), None)
     swap = other and f"the replay called `{other[1]}` where the forward pass called `{other[0]}`"
+    # Sources that the forward pass drew from, and that stood elsewhere when the replay began.
     drawn = [
         source
         for source, before in forward.random_before.items()
-        if forward.random_after[source] != before and forward.random_after[source] != replay.random_after[source]
-        and replay.random_before[source] != before
-    ]  # fmt: skip
+        if before not in (forward.random_after[source], replay.random_before[source])
+    ]
     changed = _changed_state(forward, replay, found)
 
     for (name, training), (same_name, later) in calls:
         if name == same_name and training != later:
             modes = ("eval", "training")
             return cause(
-                f"`{name}` was in {modes[training]} mode for the forward pass, but in {modes[later]} mode for "
-                "the replay: the mode was switched before backward",
+                f"`{name}` was in {modes[training]} mode for the forward pass, but in {modes[later]} mode "
+                "for the replay: the mode was switched before backward",
                 "Switch the mode back before backward, or evaluate after it.",
                 watch=f"{name}.training",
             )
@@ -102,16 +103,16 @@ def _explain(segment: Segment, forward: Pass, replay: Pass, found: Divergence) -
         )
     if found.forward.own_generator and not found.inputs:
         return cause(
-            f"random numbers differed in the replay: `{found.forward.name}` draws from a `torch.Generator` of "
-            "your own, and a checkpoint rewinds only the default one",
+            f"random numbers differed in the replay: `{found.forward.name}` draws from a `torch.Generator` "
+            "of your own, and a checkpoint rewinds only the default one",
             "Draw them outside the checkpoint and pass them in, or leave `generator=` out.",
             found.forward.line,
         )
     if drawn and segment.hand_written and not found.inputs:
         return cause(
             "random numbers differed in the replay: its backward does not rewind the random generator",
-            "Save `torch.get_rng_state()` in forward and set it again, under `torch.random.fork_rng`, for the "
-            "replay; or use `torch.utils.checkpoint.checkpoint`, which does.",
+            "Save `torch.get_rng_state()` in forward and set it again, under `torch.random.fork_rng`, for "
+            "the replay; or use `torch.utils.checkpoint.checkpoint`, which does.",
             found.replay.line,
         )
     if drawn and not segment.preserves_rng:
@@ -120,18 +121,26 @@ def _explain(segment: Segment, forward: Pass, replay: Pass, found: Divergence) -
             f"generator for `{found.forward.name}`",
             "Leave `preserve_rng_state` at its default, True.",
         )
+    kinds = [operation.outputs[0].dtype for operation in found[:2] if operation.outputs]
+    if not swap and not found.inputs and len(set(kinds)) == 2:
+        return cause(
+            f"`{found.forward.name}` ran in {kinds[0]} for the forward pass, but in {kinds[1]} for the "
+            "replay: autocast was set differently",
+            "Decorate forward and backward with `torch.amp.custom_fwd` and `custom_bwd`.",
+            found.replay.line,
+        )
     variables = [path for path in changed if path.isidentifier()]
     if swap or (variables and isinstance(found.inputs and found.inputs[0], Named)):
         why = f", because {names_text(variables or changed[:1])} had changed by then" if changed else ""
         return cause(
             f"{swap or _symptom(found)}{why}",
-            "A function looks its variables up when it runs. Pass the module itself to the checkpoint, or bind "
-            "the loop's variables with `functools.partial` or default arguments.",
+            "A function looks its variables up when it runs. Pass the module itself to the checkpoint, or "
+            "bind the loop's variables with `functools.partial` or default arguments.",
         )
     if changed:
-        rebound = changed[0].isidentifier()
+        rebound, path = changed[0].isidentifier(), "model." * changed[0][0].isdigit() + changed[0]
         return cause(
-            f"the replay read `{'model.' * changed[0][0].isdigit()}{changed[0]}` after it had changed: {_symptom(found)}",
+            f"the replay read `{path}` after it had changed: {_symptom(found)}",
             _PASS_IT_IN,
             None if rebound else found.forward.line,
             lesson="02_ddp",

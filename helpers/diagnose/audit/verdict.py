@@ -80,10 +80,11 @@ class _Audit:
         """The run without checkpoints, if it can be held against the run as written."""
         again = self.run(probe=True)
         if again.failure or self.differs(again, self.written):
+            outcome = f"raised “{again.failure.text}”" if again.failure else "gave different results"
             self.unchecked(
-                "The step is not repeatable: run twice as written, from the same state and seeds, it "
-                f"{f'raised “{again.failure.text}”' if again.failure else 'gave different results'}. So it cannot be "
-                "compared with a plain run. Fetch the batch outside `step`, and keep no state outside the model."
+                f"The step is not repeatable: run again from the same state and seeds, it {outcome}. So it "
+                "cannot be compared with a plain run. Fetch the batch outside `step`, and keep no state "
+                "outside the model."
             )
             return None
         plain = self.run(checkpoints_off(), probe=True)
@@ -208,7 +209,7 @@ class _Audit:
             asleep = not all(module.training for module in self.model.modules())
             self.unchecked(
                 "No checkpoint ran with gradients enabled, so there was nothing to compare."
-                + " The model, or part of it, is in eval mode, and many models checkpoint only after `train()`."
+                + " Some of the model is in eval mode, and many models checkpoint only after `train()`."
                 * asleep
             )
         elif not self.report.findings and all(
@@ -231,9 +232,7 @@ class _Audit:
         """One finding for each line that is to blame."""
         if not causes:
             line = (failure and failure.line) or next((segment.line for segment in self.segments), None)
-            message = (
-                f"{effect} Each replay repeats its forward pass as far as it gets, so the cause is unknown."
-            )
+            message = f"{effect} No replay differs from its forward pass, so the cause is unknown."
             fix = "Pass `use_reentrant=False`, and audit with one checkpoint at a time to find the one at fault."
             self.report.findings.append(Finding._at(line, code, message, fix, parameters, _BASICS))
         distinct: dict[object, Cause] = {}
