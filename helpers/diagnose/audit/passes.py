@@ -20,7 +20,8 @@ class Fingerprint:
     """A tensor's shape, its sum and a spread of its values: enough to notice a change, and small."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.identity, self.shape, self.dtype = id(tensor), (), tensor.dtype
+        self.identity, self.dtype = id(tensor), tensor.dtype
+        self.shape: tuple[int, ...] = ()
         self.values = self.total = None
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
             return
@@ -43,7 +44,7 @@ class Fingerprint:
             return True
         if not self.dtype.is_floating_point:
             return False
-        ours, theirs = (f.values.cpu().double().nan_to_num(0, 0, 0) for f in (self, other))
+        ours, theirs = (v.cpu().double().nan_to_num(0, 0, 0) for v in (self.values, other.values))
         tolerance, size = tolerance_for([self.dtype]) / 4, float(ours.square().mean().sqrt())
         allowed = tolerance * (size * np.prod(self.shape) ** 0.5 + abs(float(self.total)))
         far = abs(float(self.total) - float(other.total)) > allowed

@@ -52,7 +52,8 @@ def run_step(
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code hides its checkpoints
-        for context in torch.enable_grad(), runaways_stopped(), *contexts:
+        stack.enter_context(torch.enable_grad())
+        for context in runaways_stopped(), *contexts:
             stack.enter_context(context)
         try:
             with ExitStack() as measuring:

@@ -188,6 +188,6 @@ def runaways_stopped() -> Iterator[None]:
         return staticmethod(run)
 
     with ExitStack() as undo:
-        for kind in *_users_functions(), CheckpointFunction:
+        for kind in [*_users_functions(), CheckpointFunction]:
             undo.enter_context(replaced(kind, "backward", guarded(kind.backward)))
         yield

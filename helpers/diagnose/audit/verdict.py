@@ -233,7 +233,7 @@ class _Audit:
         if not causes:
             line = (failure and failure.line) or next((segment.line for segment in self.segments), None)
             message = f"{effect} No replay differs from its forward pass, so the cause is unknown."
-            fix = "Pass `use_reentrant=False`, and audit with one checkpoint at a time to find the one at fault."
+            fix = "Pass `use_reentrant=False`, and audit one checkpoint at a time to find the one at fault."
             self.report.findings.append(Finding._at(line, code, message, fix, parameters, _BASICS))
         distinct: dict[object, Cause] = {}
         for cause in causes:
