@@ -9,22 +9,39 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .data import load_cifar10
     from .diagnose.audit import audit
+    from .diagnose.compare import compare
+    from .diagnose.watch import watch
     from .display.graph import draw_graph
     from .memory import track_memory
+    from .memory.fit import fit_memory
     from .training.accumulation import accumulate
     from .training.gradnorm import GradNorm
     from .training.ranks import run_ranks
 
-__all__ = ["GradNorm", "accumulate", "audit", "draw_graph", "load_cifar10", "run_ranks", "track_memory"]
+__all__ = [
+    "GradNorm",
+    "accumulate",
+    "audit",
+    "compare",
+    "draw_graph",
+    "fit_memory",
+    "load_cifar10",
+    "run_ranks",
+    "track_memory",
+    "watch",
+]
 
 _HOMES = {
     "GradNorm": ".training.gradnorm",
     "accumulate": ".training.accumulation",
     "audit": ".diagnose.audit",
+    "compare": ".diagnose.compare",
     "draw_graph": ".display.graph",
+    "fit_memory": ".memory.fit",
     "load_cifar10": ".data",
     "run_ranks": ".training.ranks",
     "track_memory": ".memory",
+    "watch": ".diagnose.watch",
 }
 
 

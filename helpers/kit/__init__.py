@@ -1,10 +1,14 @@
 """What the notebooks import, besides the instruments in `helpers` itself. These names are public."""
 
 # ruff: noqa: F403
-from . import accumulation, basics, ddp, gradnorm
+from . import accumulation, basics, ddp, gradnorm, own_model, transformers
 from .accumulation import *
 from .basics import *
 from .ddp import *
 from .gradnorm import *
+from .own_model import *
+from .transformers import *
 
-__all__ = [name for lesson in (basics, ddp, gradnorm, accumulation) for name in lesson.__all__]
+_LESSONS = (basics, ddp, gradnorm, accumulation, transformers, own_model)
+
+__all__ = [name for lesson in _LESSONS for name in lesson.__all__]

@@ -1,0 +1,3 @@
+"""Names from lesson 06."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Names from lesson 05."""
+
+__all__: list[str] = []
