@@ -1,5 +1,6 @@
 """`accumulate` beside a hand-written loop, in time and peak memory: `python -m benchmarks.accumulation`."""
 
+import gc
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -55,7 +56,7 @@ def measure(model: nn.Module, shape: tuple[int, ...], set_to_none: bool) -> tupl
         method(model, batches)
 
     steps = {"loop": partial(update, by_hand), "tool": partial(update, by_tool)}
-    seconds, peaks = median_seconds(steps, repeats=21), []
+    seconds, peaks = median_seconds(steps, repeats=41), []
     for step in steps.values():
         model.zero_grad(set_to_none)
         with track_memory(model) as trace:
@@ -67,6 +68,7 @@ def measure(model: nn.Module, shape: tuple[int, ...], set_to_none: bool) -> tupl
 def main() -> int:
     torch.manual_seed(0)
     torch.set_num_threads(1)  # idle threads spin, and CPU time would count that
+    gc.freeze()  # the collection before each timing need not visit PyTorch's own objects
     print(machine(), flush=True)
     rows = [("model", "micro-batches", "loop", "time ratio", "loop's peak", "peak ratio", "target")]
     for name, build, shape, set_to_none in CASES:

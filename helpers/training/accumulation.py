@@ -101,7 +101,7 @@ class _GradientSum:
             earlier = tensor.grad
             self.earlier[id(tensor)] = weakref.ref(tensor), earlier
             # Zeros can stay, which saves a copy: dividing does them no harm, and they are easy to put back.
-            if earlier is not None and (earlier.is_sparse or earlier.count_nonzero()):
+            if earlier is not None and not _all_zeros(earlier):
                 tensor.grad = None
 
     def tensors(self) -> Iterator[tuple[Tensor, Tensor | None]]:
@@ -155,9 +155,15 @@ class _GradientSum:
             tensor.grad = earlier
 
 
+def _all_zeros(grad: Tensor) -> bool:
+    if grad.is_sparse or grad.is_complex() or not grad.numel():
+        return False
+    return not any(grad.aminmax())  # several times faster than grad.any()
+
+
 def _leaves(loss: Tensor) -> Iterator[Tensor]:
     """The tensors whose `.grad` a backward pass from `loss` adds to."""
-    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(loss).node]
+    waiting: list[Any] = [loss.grad_fn or torch.autograd.graph.get_gradient_edge(loss).node]
     seen = {None, *waiting}
     while waiting:
         node = waiting.pop()
