@@ -55,6 +55,8 @@ def accumulate(
             if not callable(loss_fn):
                 raise TypeError(f"loss_fn must be a function, not {type(loss_fn).__name__}. {_ORDER}")
             for parameter in model.parameters():
+                if ranks.hooked and parameter.grad is not None:
+                    parameter.grad = parameter.grad.clone()  # it may lie in a bucket that DDP will write to
                 gradient.set_aside(parameter)
             for batch in micro_batches:
                 loss, count = _checked(loss_fn(batch))

@@ -15,6 +15,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._internals.reducer import has_communication_hook, reduce_gradients
+
 _BUCKET_BYTES = 25 * 2**20
 _SHARDED = {"FullyShardedDataParallel", "FSDPModule"}  # by name, since importing them is slow
 
@@ -35,6 +37,7 @@ class Ranks:
             raise TypeError("accumulate cannot handle a model that FSDP has sharded. Use DDP or one process.")
         self.wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
         self.size = 1
+        self.hooked = any(map(has_communication_hook, self.wrappers))
         if not self.wrappers:
             return
         if any(wrapper.static_graph for wrapper in self.wrappers):
@@ -97,6 +100,12 @@ class Ranks:
     def average(self) -> None:
         """Average the gradients and copy the first rank's buffers, as DDP does."""
         if self.size == 1:
+            return
+        if self.hooked and not any(sparse for _, sparse in self.layouts):
+            for wrapper in self.wrappers:
+                reduce_gradients(wrapper)
+            for parameter, (dense, _) in zip(self.parameters, self.layouts, strict=True):
+                parameter.grad = parameter.grad if dense else None
             return
         together = []
         for parameter, (dense, sparse) in zip(self.parameters, self.layouts, strict=True):

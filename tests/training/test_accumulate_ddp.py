@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -206,3 +207,26 @@ def test_inputs_are_moved_to_the_wrappers_gpu(tools):
 
     for found, expected in on_two_ranks(work):
         torch.testing.assert_close(found, expected)
+
+
+def test_a_communication_hook_runs_once_per_update(tools):
+    Net, shares, summed, grads = tools
+
+    def work(rank, world_size):
+        calls = []
+
+        def hook(state, bucket):
+            calls.append(bucket.index())
+            return default_hooks.allreduce_hook(state, bucket)
+
+        for view in False, True:
+            reference, model = Net(), DistributedDataParallel(Net(), gradient_as_bucket_view=view)
+            model.register_comm_hook(None, hook)
+            for sizes in [[3, 1, 7], [2]], [[], [4, 5]], [[1], [6, 1]]:  # each adds to the last
+                mine, ids, labels = shares(sizes, rank)
+                cross_entropy(reference(ids), labels).backward()
+                helpers.accumulate(model, mine, summed(model))
+                torch.testing.assert_close(grads(model), grads(reference))
+        return calls
+
+    assert on_two_ranks(work) == [[0] * 6] * 2
