@@ -74,6 +74,15 @@ def expect_error(words: str) -> Iterator[None]:
 
 
 @contextmanager
+def allow_error(kind: type[Exception]) -> Iterator[None]:
+    """Show an error of this kind as a note, and carry on: for cells whose outcome depends on your model."""
+    try:
+        yield
+    except kind as error:
+        show(note("That did not work", str(error), tone="bad"))
+
+
+@contextmanager
 def expect_warning(words: str, *, quiet: bool = False) -> Iterator[None]:
     """Show a warning that mentions `words` once, as a short result, or with `quiet` not at all."""
     seen: list[str] = []

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from ..._device import lesson_device
-from ..._text import device_text, size_text
 from ...memory import track_memory
 from ...models import Encoder, PyramidNet, sentiment_batch
 from ...scenarios.backbone import Settings
 from ...scenarios.gradients import Gradients, gradients, within
-from .marking import Wrong, check, require_gradients, require_output
+from .marking import Wrong, check, require_gradients, require_output, require_saving
 
 Forward = Callable[[Any, Tensor], Tensor]
 
@@ -54,16 +53,6 @@ def _pyramid_target() -> float:
     return max(0.7, 1.05 * peak / plain_peak)
 
 
-def _require_saving(peak: int, plain_peak: int, most: float, advice: str) -> str:
-    figures = (
-        f"the peak on {device_text(lesson_device())} is {size_text(peak)}, "
-        f"{peak / plain_peak:.0%} of the plain step's {size_text(plain_peak)}"
-    )
-    if peak > most * plain_peak:
-        raise Wrong(f"The gradients are right, but {figures}. The target is {most:.0%}. {advice}")
-    return f"The gradients equal the plain model's, and {figures}."
-
-
 @check
 def check_lean_forward(forward: Forward) -> str:
     """`forward(model, images)` must give `PyramidNet`'s gradients in at most 70% of its memory."""
@@ -71,7 +60,7 @@ def check_lean_forward(forward: Forward) -> str:
     found, right, peak, plain_peak = _compare(forward, model, deepcopy(model), *_images())
     require_gradients(found, right, if_missing=_CUT_OFF, if_wrong=_CUT_PATH)
     advice = "A replay rebuilds a whole segment at once, so the segments must be small."
-    return _require_saving(peak, plain_peak, _pyramid_target(), advice)
+    return require_saving(peak, plain_peak, _pyramid_target(), advice)
 
 
 @check
@@ -88,7 +77,7 @@ def check_frozen_forward(forward: Forward) -> str:
         )
     advice = "`stage1` needs the gradient that comes back through `stage2`; `no_grad` and `detach` block it."
     require_gradients(found, right, if_missing=_CUT_OFF, if_wrong=advice)
-    return "`stage2` is frozen. " + _require_saving(
+    return "`stage2` is frozen. " + require_saving(
         peak, plain_peak, _pyramid_target(), "Checkpoint each stage as well."
     )
 
@@ -101,4 +90,4 @@ def check_encoder_forward(forward: Forward) -> str:
     found, right, peak, plain_peak = _compare(forward, model, deepcopy(model), *batch)
     require_gradients(found, right, if_missing=_CUT_OFF + " Word ids never need one.", if_wrong=_CUT_PATH)
     advice = "Your segments are too long: a replay rebuilds all their activations at once."
-    return _require_saving(peak, plain_peak, 0.5, advice)
+    return require_saving(peak, plain_peak, 0.5, advice)

@@ -9,10 +9,10 @@ from typing import Literal, ParamSpec
 
 import torch
 
+from ..._device import lesson_device
 from ..._source import Line
-from ..._text import list_text
+from ..._text import device_text, list_text, shorten, size_text
 from ...display import markup
-from ...display.notes import shorten
 from ...scenarios.gradients import Gradients, gradient_error, same_gradients
 
 P = ParamSpec("P")
@@ -94,3 +94,13 @@ def require_gradients(found: Gradients, reference: Gradients, *, if_missing: str
         raise Wrong(
             f"The gradients are off by {gradient_error(found, reference):.1%} of their size. {if_wrong}"
         )
+
+
+def require_saving(peak: int, plain_peak: int, most: float, advice: str) -> str:
+    figures = (
+        f"the peak on {device_text(lesson_device())} is {size_text(peak)}, "
+        f"{peak / plain_peak:.0%} of the plain step's {size_text(plain_peak)}"
+    )
+    if peak > most * plain_peak:
+        raise Wrong(f"The gradients are right, but {figures}. The target is {most:.0%}. {advice}")
+    return f"The gradients equal the plain model's, and {figures}."

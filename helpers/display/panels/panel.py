@@ -9,9 +9,9 @@ import ipywidgets as widgets
 import torch
 from IPython.display import display
 
+from ..._text import shorten
 from .. import markup
 from ..graph import Graph
-from ..notes import shorten
 from .controls import Control, read
 from .turns import TURN, take_turns_with_cells
 
