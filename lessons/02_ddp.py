@@ -3,7 +3,7 @@
 #
 # Someone trains an object tracker on video, with a checkpoint around each frame. On one GPU it works. On
 # several, PyTorch stops and reports that a hundred parameters got no gradient, though on one GPU they all get one.
-# In the forum's **DDP thread** the asker finds a way round it, without learning why it works, and then posts
+# In the forum's **DDP thread** the asker finds a way round it, stays puzzled about why it works, and then posts
 # a second error that nobody answers. We will explain both.
 #
 # By the end you will be able to:
@@ -38,7 +38,8 @@ device = kit.prepare()
 #
 # **DistributedDataParallel** (DDP) trains one copy of the model in each of several processes, called
 # **ranks**. Each rank takes different data. They stay in step through an **all-reduce**: every rank puts in a
-# tensor, and every rank gets back the sum.
+# tensor, and every rank gets back the sum. DDP does that to the gradients, and divides by the number of ranks,
+# the **world size**.
 #
 # `run_ranks` starts two ranks, runs a function in each, and returns both results. `gloo` is the library
 # that connects ranks on CPUs. The first call takes a few seconds.
@@ -95,8 +96,11 @@ def one_process(step, frames):
 
 
 # %% [markdown]
-# Here is the experiment. Each rank wraps the model in DDP, and runs three iterations through `call`.
-# `record_ddp` notes what happens, and catches an error so that we can see what led to it.
+# Here is the experiment. `DDP(model)` returns the **wrapper**: a module that you call in place of the model,
+# and that holds it as `.module`. Each rank makes one, and runs three **iterations**, each a clip and its
+# backward. `call` says how to call the wrapper for one frame. `record_ddp` notes what happens, and catches an
+# error so that we can see what led to it. "Off by" is the distance from one process's gradient, as a share of
+# that gradient's length.
 
 
 # %%
@@ -124,7 +128,8 @@ def experiment(Model=kit.Tracker, call=plainly, frames=2, **flags):
 
 
 # %% [markdown]
-# **Predict.** `head` is used in both frames. Does its gradient cross to the other rank once, or twice?
+# **Predict.** `head` is used in both frames. In one iteration, does its gradient cross to the other rank once,
+# or twice? Read the timeline from left to right, and count the all-reduces in the bottom lane.
 
 # %%
 healthy = experiment()
@@ -134,13 +139,15 @@ kit.plot_events(healthy, "What does a healthy iteration look like?")
 
 # %% [markdown]
 # Once. Autograd adds up a parameter's contributions from all frames before it writes `.grad`. At that
-# moment the gradient is **ready**, and a hook tells DDP's bookkeeper, the **reducer**. The reducer works by three rules:
+# moment the gradient is **ready**, and a hook tells DDP's bookkeeper, the **reducer**. The reducer works by
+# three rules:
 #
-# 1. A call of the wrapper tells it to expect a backward pass. If gradients have begun to arrive from an
-#    earlier one, they must all be in by then.
+# 1. A call of the wrapper tells it to expect a backward pass. It is an error to call the wrapper while some
+#    gradients are ready and others are still awaited.
 # 2. Each parameter reports ready exactly once.
-# 3. When all the parameters in a **bucket** are ready, it all-reduces that bucket. (A large model has many
-#    buckets, so that sending overlaps with backward. Ours fits in one.)
+# 3. When all the parameters in a group, or **bucket**, are ready, it all-reduces their gradients: a
+#    **reduction**. (A large model has many buckets, so that sending overlaps with backward. Ours fits in
+#    one.)
 #
 # Notice that `recall` is ready first: only frame 2 used it, and backward visits the last frame first.
 #
@@ -158,7 +165,7 @@ kit.plot_events(waiting, "What if a parameter is never used?")
 # than one iteration.**
 #
 # This is the error's ordinary meaning, and the remedy that its full text suggests is right. With
-# `find_unused_parameters=True`, DDP searches the graph behind the wrapper's output, and writes off every
+# `find_unused_parameters=True`, DDP searches the graph behind the wrapper's output, and stops waiting for any
 # parameter that it does not find.
 
 # %%
@@ -199,9 +206,10 @@ names = [name for name, _ in kit.Tracker().named_parameters()]
 print(f"{len(listed)} of {len(names)}:", ", ".join(names[int(index)] for index in listed))
 
 # %% [markdown]
-# That is everything but `recall`, and it explains the asker's endless list. These parameters are not unused.
+# That is everything but `recall`, and it would explain the asker's long list. These parameters are not unused.
 # Their turn had not come yet. So the message's own advice does not help, and nor does the thread's first
-# suggestion, `static_graph=True`.
+# suggestion, `static_graph=True`, which promises DDP that every iteration is alike. That only puts the error
+# off by one iteration. (Section 4 explains both flags.)
 
 # %%
 for flags in {"find_unused_parameters": True}, {"static_graph": True}:
@@ -212,8 +220,8 @@ for flags in {"find_unused_parameters": True}, {"static_graph": True}:
 # %% [markdown]
 # ### The fix: checkpoint inside
 #
-# A later reply suggests `use_reentrant=False`. That is needed, but we have it already. What cured the asker's
-# model was moving the checkpoints into its `forward`.
+# A later reply suggests `use_reentrant=False`. That is good advice, but we have it already, as did the asker.
+# What cured the asker's model was moving the checkpoints into its `forward`.
 
 
 # %%
@@ -233,11 +241,12 @@ assert cured.count("replay", "DDP wrapper") == 0 and not cured.error
 kit.plot_events(cured, "Why does a checkpoint inside work?")
 
 # %% [markdown]
-# The asker objected that this does not change the model's logic. True: the arithmetic is the same. What changes
-# is the top lane. The wrapper's `forward` has a side effect on the reducer, and now no replay repeats it.
+# The asker could not see why this matters, since the model's logic is unchanged. True: the arithmetic is the
+# same. What changes is the top lane. The wrapper's `forward` has a side effect on the reducer, and now no
+# replay repeats it.
 #
-# A reply in the thread puts this as checkpointing the local module instead of the wrapped one. That is right, but
-# easy to misread as the following.
+# A reply in the thread gives this reason: the checkpoint now holds the model within, and no longer the wrapper.
+# That is right, but it might tempt you to checkpoint `ddp.module` from the training loop.
 #
 # **Predict.** Does it raise an error?
 
@@ -255,9 +264,9 @@ print("all-reduces:", experiment(call=bypass).count("all-reduce"))
 #
 # ### Exercise 1: one checkpoint for each frame
 #
-# The asker began with one checkpoint around the whole model. That can work, with no edit to the model. Given a `Tracker`,
-# return something to call as `ddp(frame, previous)`. On clips of eight frames it must give one process's
-# gradients, in at most half the memory. The check runs your function on two ranks.
+# The asker began with one checkpoint around the whole model. That can work, with no edit to the model. Given a
+# `Tracker`, return something to call as `ddp(frame, previous)`. On clips of eight frames it must give one
+# process's gradients, in at most half the memory. The check runs your function on two ranks.
 
 
 # %% tags=["exercise"]
@@ -370,8 +379,8 @@ for flags in {}, {"find_unused_parameters": True}, {"static_graph": True}:
 # | ready twice | `Expected to mark a variable ready only once` |
 # | no graph | `element 0 of tensors does not require grad` |
 #
-# A number in brackets is the iteration that fails, if it is not the first. In the first two workloads every
-# frame uses `recall`. The third is the thread's.
+# A number in brackets is the iteration that fails, if it is not the first. Each table is one **workload**, a
+# kind of clip. In the first two, every frame uses `recall`. The third is the thread's.
 
 # %%
 from IPython.display import display
@@ -384,8 +393,9 @@ for workload in "one frame", "two frames", "unused in frame 1":
 # %% [markdown]
 # Only one kind of checkpoint is right in every column of every table: **inside, non-reentrant**.
 #
-# The row "around" passes the first two tables by luck: no gradient happens to be ready before the last replay. Let
-# the model end by adding a parameter, such as a learned offset, and it fails on a single frame.
+# "No graph" is lesson 1's bug again: no input needs a gradient, so the whole model is cut off. The row "around"
+# passes the first two tables by luck: no gradient happens to be ready before the last replay. Let the model end
+# by adding a parameter, such as a learned offset, and it fails on a single frame.
 #
 # ### Play
 #
@@ -437,7 +447,8 @@ kit.check_distribute_ragged(distribute_ragged)
 # ## 5. Was it worth it?
 #
 # Now some real training, with a wider tracker and clips of eight frames. This time `run_ranks` chooses the
-# devices: a GPU for each rank, connected by NCCL, if you have two, and otherwise the CPU.
+# devices: a GPU for each rank, if you have two, and otherwise the CPU. On GPUs, NVIDIA's library NCCL takes the
+# place of `gloo`.
 
 
 # %%
@@ -531,7 +542,8 @@ def overwrite(tracks, found):
 
 
 # %% [markdown]
-# **Predict.** The model is called twice in forward and twice in backward. How many tracks does it see each time?
+# **Predict.** We checkpoint each of two frames. How many tracks does the model see in each forward call, and in
+# the first replay?
 
 
 # %%
@@ -551,9 +563,10 @@ with kit.expect_error("different metadata"):
     follow(talkative, overwrite)
 
 # %% [markdown]
-# Forward saw 0 tracks and then 5. The first replay should have seen 5 again, and saw 10. A checkpoint keeps its
-# arguments, but of an object it keeps only a *reference*, and by backward the loop has put the last frame's result
-# in it. (The thread shows an older PyTorch's message for this: `mat1 and mat2 shapes cannot be multiplied`.)
+# Forward saw 0 tracks and then 5. The first replay, frame 2's, should have seen 5 again, and saw 10. A
+# checkpoint keeps its arguments, but of an object it keeps only a *reference*, and by backward the loop has put
+# the last frame's result in it. (The thread shows an older PyTorch's message for this:
+# `mat1 and mat2 shapes cannot be multiplied`.)
 #
 # ### The silent twin
 #
@@ -618,8 +631,9 @@ assert all(row["same gradients as plain"] for row in rows.values())
 kit.table(rows, "A new object for each frame, on CPU")
 
 # %% [markdown]
-# The asker hoped that mending this program would mend the DDP error too. They are separate bugs, and a tracker
-# needs both fixes. But they have one root: **a replay runs your code again, later, when the world has moved on.**
+# The asker met the DDP error while trying to get round this one, and hoped that one fix would do. They are
+# separate bugs, and a tracker needs both fixes. But they have one root: **a replay runs your code again, later,
+# when the world has moved on.**
 #
 # ### Exercise 3: a loop that you cannot edit
 #
@@ -655,7 +669,7 @@ kit.check_look(look)
 # | The same, raised in the next forward | A parameter got no gradient | Find out why; if it is meant, `find_unused_parameters=True` |
 # | `Expected to mark a variable ready only once` | A reentrant checkpoint's layers run twice, or are hidden from `find_unused_parameters` | `use_reentrant=False` |
 # | The same, with no checkpoint | `find_unused_parameters` searches only behind the last call's output | Leave the flag off, or loop over the frames inside `forward` |
-# | `training graph has changed` | `static_graph`, though the parameters in use vary between iterations | `find_unused_parameters=True` instead |
+# | `training graph has changed` | `static_graph`, though the parameters in use vary between iterations, or a replay calls the wrapper | `find_unused_parameters=True` instead; checkpoint inside |
 # | A flag made the error go away, and the model is worse | A reentrant checkpoint cut off some layers | `use_reentrant=False`, and no flag |
 # | No error, but the ranks drift apart | `ddp.module` is called, and the wrapper is not | Call the wrapper |
 # | `Recomputed values ... have different metadata` | An object changed between forward and replay | A new object for each frame |

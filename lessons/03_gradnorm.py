@@ -2,9 +2,10 @@
 # # Lesson 3. GradNorm, and the graphs that will not go away
 #
 # Someone trains one network on several tasks, and uses **GradNorm** to balance them. The method needs each
-# task's own gradient, so the code walks the graph several times with `retain_graph=True`. Sooner or later it
-# runs out of memory, at any batch size. Is the flag to blame? The replies in the **GradNorm thread** on the
-# PyTorch forum disagree, and we will settle it by measuring.
+# task's own gradient, so the code makes several backward passes, or **walks**, through one graph.
+# `retain_graph=True` keeps the graph usable between them. Sooner or later the program runs out of memory, at
+# any batch size. Is the flag to blame? The replies in the **GradNorm thread** on the PyTorch forum disagree,
+# and we will settle it by measuring.
 #
 # By the end you will be able to:
 #
@@ -37,7 +38,8 @@ device = kit.prepare()
 # similar functions, but the targets of one are 100 times larger. The network has a **trunk**, then the **last
 # shared layer**, whose weight we call $W$, and then one **head** for each task.
 #
-# `grad(loss, W)` returns a gradient instead of adding it to `.grad`, and walks back only as far as `W`.
+# `grad(loss, W)` returns a gradient instead of adding it to `.grad`, and walks back only as far as `W`. A
+# gradient's **norm** is its length as a vector.
 #
 # **Predict.** If we simply add the two losses, how much say does the small task have in $W$?
 
@@ -58,13 +60,16 @@ print(f"length of the gradient for W: small task {small:.2f}, large task {large:
 
 # %% [markdown]
 # Very little: the sum of the two gradients is almost all the large task's. GradNorm's answer is to train on
-# $\sum_i w_i L_i$ and to *learn* the **task weights** $w_i$. At each step:
+# $\sum_i w_i L_i$, where $L_i$ is task $i$'s loss, and to *learn* the **task weights** $w_i$. We call that sum
+# the **total**. At each step:
 #
 # 1. Measure each task's pull on the shared layer: $G_i = w_i \, \lVert \partial L_i / \partial W \rVert$.
 # 2. See which tasks lag: $r_i$ is $L_i$ over its initial value, divided by the mean of those ratios.
 # 3. Move each $w_i$ so that $G_i$ nears a target, $\mathrm{mean}(G) \, r_i^\alpha$. A task that lags gets a
 #    higher target, and $\alpha$ says how much higher.
 # 4. Rescale the weights to sum to the number of tasks.
+#
+# Step 3 is gradient descent too, on a **balancing loss**: how far the $G_i$ are from their targets.
 
 
 # %%
@@ -165,8 +170,8 @@ with kit.expect_error("a second time"):
 
 # %% [markdown]
 # `retain_graph=True` skips that freeing. The tensors then live for as long as anything refers to the graph.
-# There are two orders in which to make the walks. Each of our methods takes the trunk to use, which matters
-# later, and returns the losses and the norms.
+# We can walk for the total first, or for the norms first. Each of our methods returns the losses and the norms.
+# It takes the trunk as an argument, so that section 6 can pass in a checkpointed one.
 
 
 # %%
@@ -201,7 +206,8 @@ def norms_first(trunk):
 
 
 # %%
-def measure(method, steps=1, trunk=model.trunk):
+def measure(method, steps=1, trunk=None):
+    trunk = trunk or model.trunk
     model.zero_grad()
     with track_memory(model) as trace:
         for _ in range(steps):
@@ -241,7 +247,8 @@ kit.plot_memory(loops, "What does retaining cost in a loop?")
 # ## 3. The real leak
 #
 # Doubling would run out of memory on the second step. The thread's program could last thousands of steps, so
-# something was growing. We do not have that program, but one innocent line is enough: a log of the losses.
+# most likely something was growing. We do not have that program, but one innocent line is enough: a log of the
+# losses.
 #
 # **Predict.** Which of these three loops grows?
 
@@ -270,12 +277,13 @@ kit.plot_memory(logs, "Which loop leaks?")
 
 # %% [markdown]
 # It takes both mistakes. A loss is one number, but it refers to its graph, and a retained graph holds every
-# activation. Log one in each step and you lose a graph a step; log one in each thousand, and the crash comes
-# much later.
+# activation. Log one in each step, and each step leaves a whole graph in memory. Log one in each thousand, and
+# the crash comes much later.
 #
 # So each side in the thread has part of it. The suggestion to look for a missing `detach` is the right lead.
-# But the flag is not innocent: without it the same log keeps only the graph's empty nodes, which are small
-# and are not tensors, so the chart on the right is flat. Nor does the flag alone make memory grow.
+# But the flag is not innocent: without it the same log keeps only the graph's empty nodes. They do pile up, but
+# they are small and are not tensors, so the peaks on the right stay level. Nor does the flag alone make memory
+# grow.
 #
 # GradNorm has one more place for this mistake: the initial losses, which it keeps for the whole run.
 
@@ -299,8 +307,8 @@ kit.table(rows, f"Peak memory on {device.type.upper()} (MiB)")
 #
 # ### Why torchviz did not show it
 #
-# The asker was advised to draw the graph with torchviz and see whether it grows. It did not. Here are the
-# operations in torchviz's drawing, while a list and a running sum both leak.
+# The asker was advised to see whether the graph grows, with torchviz, a package that draws autograd graphs. It
+# did not grow. Here we count the operations that torchviz draws, while a list and a running sum both leak.
 
 
 # %%
@@ -331,7 +339,8 @@ draw_graph(loss, layer, title="the latest loss").beside(draw_graph(running, laye
 
 # %% [markdown]
 # You have to draw the tensor that is *kept*, and with a list there is no single tensor that grows. It is
-# surer to measure bytes: a trace names the module and the line that made whatever is alive at the peak.
+# surer to measure bytes: a trace from `track_memory` can name the module and the line that made whatever is
+# alive at the peak (see `docs/memory.md`).
 #
 # The asker also drew the task weights, and got a single box. The reply to that is right. A parameter is a
 # **leaf**: nothing computed it, so it has no history. Draw a loss that uses it.
@@ -379,7 +388,8 @@ kit.check_logged_step(logged_step)
 # One reply offers a neat shortcut for two tasks. Take the first task's gradient with `grad`, and run the
 # total's backward, which frees the graph. `W.grad` now holds the sum, so subtract to get the second task's.
 #
-# **Predict.** It is exact on the first step of training. Why not later?
+# **Predict.** The shortcut is exact while both task weights are 1. Which of $G_1$ and $G_2$ goes wrong once
+# they move?
 
 
 # %%
@@ -398,12 +408,13 @@ for w in (1.0, 1.0), (0.5, 1.5), (1.5, 0.5):
 kit.table(rows, "The trick as posted")
 
 # %% [markdown]
-# With $g_i$ for task $i$'s own gradient, `W.grad` holds $w_1 g_1 + w_2 g_2$. The trick subtracts $g_1$ where it
+# Both. With $g_i$ for task $i$'s own gradient, `W.grad` holds $w_1 g_1 + w_2 g_2$. The trick subtracts $g_1$ where it
 # should subtract $w_1 g_1$, and it leaves the weight out of $G_1$ too. Both slips vanish while the weights are
 # 1, which is how they start, so a quick test passes.
 #
-# There is also a missing link. These norms are plain numbers, so a balancing loss made from them alone has no
-# path to the weights. That is why ours computes `weights * norms`.
+# The reply leaves the weights' update to the reader, and there is a trap in that. These norms have no history,
+# so a balancing loss made from them alone has no path to the weights. That is why ours computes
+# `weights * norms`.
 
 # %%
 with kit.expect_error("does not require grad"):
@@ -510,7 +521,7 @@ peak = measure(copies, steps=2).peak
 print(f"right, with no retain_graph; the peak is {peak / loops['norms first'].peak:.0%} of norms_first's")
 
 # %% [markdown]
-# So there is a way round the flag, though the first reply saw none. It just does not pay, because the shared
+# So the asker's idea works, and there is a way round the flag after all. It just does not pay, because the shared
 # layer's output now exists once for each task.
 #
 # The second idea is a **vector of losses**. `losses.backward(v)` differentiates `v @ losses`, so a one-hot `v`
@@ -552,8 +563,9 @@ for name, method in {
 kit.table(rows, f"One step on {device.type.upper()}")
 
 # %% [markdown]
-# Both are correct, and both still retain the graph. The first pays in time, with a full walk for each task.
-# The second pays in memory, since every gradient on its way to `W` is three times as large.
+# Both one-hot methods are correct, and both still retain the graph. The loop pays in time, with a full walk for
+# each task and one for the total. The batched call pays in memory, since every gradient on its way to `W` is
+# three times as large.
 #
 # ## 6. All methods, with and without checkpoints
 #
@@ -643,8 +655,8 @@ kit.gradnorm_panel()
 # %% [markdown]
 # ## 7. For your own training
 #
-# `helpers.GradNorm` is section 1's algorithm with the norms taken first. One call replaces `loss.backward()`.
-# Here it runs beside our own `update_weights`, which sees the same losses.
+# `helpers.GradNorm` is section 1's algorithm with the norms taken first. Its `backward(losses)` replaces
+# `loss.backward()`. Here it runs beside our own `update_weights`, which sees the same losses.
 
 # %%
 net = toy_model()

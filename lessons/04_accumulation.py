@@ -6,7 +6,7 @@
 #
 # Someone tries it on PyTorch's CIFAR-10 tutorial, and asks the forum for help. The loop raises one error, then
 # another. Once it runs, the loss barely falls and the accuracy is poor, and the advice is a learning rate 50 or
-# 100 times larger. We will retrace that thread, and find two bugs that nobody in it mentions.
+# 100 times larger. We will retrace that **accumulation thread**, and find two bugs that nobody in it mentions.
 #
 # By the end you will be able to:
 #
@@ -29,7 +29,7 @@ from torch.utils.checkpoint import checkpoint
 from helpers import accumulate, draw_graph, kit, load_cifar10, track_memory
 from helpers.kit import MiB, gradient_error, gradients, same_gradients
 
-FULL_RUN = False  # True trains for the thread's two whole epochs, which takes several minutes
+FULL_RUN = False  # for the thread's two whole epochs, set True and Run All (several minutes)
 
 device = kit.prepare()
 data = load_cifar10()
@@ -111,18 +111,19 @@ second_loss(retain_graph=True)
 # %% [markdown]
 # Now the old branch still has its tensors. But look at the arrows: both branches read the *same* weights. A
 # linear layer needs its weight in backward, and saves a reference to it, not a copy. Between the two branches,
-# `optimizer.step()` overwrote that weight in place. The 84 × 10 tensor in the message is `fc3.weight`,
-# transposed. Autograd sees that it has changed, and refuses to compute a gradient from the wrong numbers.
+# `optimizer.step()` overwrote that weight in place. The 84 × 10 tensor in the message is the weight of
+# `LeNet`'s last layer, transposed. Autograd sees that it has changed, and refuses to compute a gradient from
+# the wrong numbers.
 #
-# So both errors have one cause: **an old graph is still attached.** The forum's answer is right: reset the two
-# buffers after each update.
+# So both errors have one cause: **an old graph is still attached.** The forum's answer is right: reset
+# `outputs` and `targets` after each update.
 
 # %%
 collect_outputs(reset=lambda outputs, targets: (outputs.new_empty(0, 10), targets.new_empty(0)))
 
 # %% [markdown]
-# The author replies that the real program already had a reset. We never see that code, but not everything that
-# looks like a reset is one.
+# That mends the example, but the author adds that the real program already had a reset. We never see that code,
+# but not everything that looks like a reset is one.
 #
 # **Predict.** Which of these two works: slicing down to no rows, or detaching?
 
@@ -206,7 +207,7 @@ kit.plot_memory(traces, "Which method saves memory?")
 # misses the point of accumulation. That is the first bug that the thread overlooks. On the right, each tooth is one
 # micro-batch, freed before the next begins.
 #
-# The difference grows with the batch.
+# As the batch grows, only `backward_each` stays level.
 
 # %%
 net, _ = fresh()
@@ -225,19 +226,21 @@ kit.plot_curves("How does memory grow with the batch?", charts, x="images in an 
 # %% [markdown]
 # ### Play
 #
-# This panel runs two updates, since the first always works. Bring back each of the two errors. Then tick both
-# options with no reset: a checkpoint's replay reads the *new* weights, so autograd has nothing to complain of. Is
-# that good news? And why does a checkpoint help `concatenate` so much more than the other methods?
+# This panel runs two updates, since the first always works. Its "steps in an update" are micro-batches. Bring
+# back each of the two errors. Then tick both options and never reset: a checkpoint's replay reads the *new*
+# weights, so autograd has nothing to complain of. Is that good news? Look at the gradient error. And why does a
+# checkpoint help `concatenate` so much more than the other methods?
 
 # %%
 kit.accumulation_panel()
 
 # %% [markdown]
-# ## 3. "The loss is barely decreasing"
+# ## 3. The loss that hardly falls
 #
-# That is the author's next complaint, along with a poor accuracy. A true large batch, we are told, works fine.
-# Equal gradients ought to give equal training, so let us test that. Every run starts from the same weights and
-# sees the same images in the same order: 16,000 of them, or two epochs with `FULL_RUN`.
+# With the loop repaired, the author reports a nearly flat loss and a poor accuracy, though a true large batch
+# trains well. Equal gradients ought to give equal training, so let us test that. Every run starts from the same
+# weights and sees the same images in the same order: 16,000 of them, or two epochs with `FULL_RUN`. An update
+# takes `steps` micro-batches of 4.
 
 
 # %%
@@ -274,9 +277,10 @@ kit.plot_curves(
 )
 
 # %% [markdown]
-# The three curves are one curve. The gap that the author reports **does not reproduce**. The slow start is real,
-# as the vertical scale shows, but the true batch has it too. (The stored outputs come from a JPEG-compressed copy
-# of CIFAR-10, so your accuracies will differ a little.)
+# The three curves are one curve. The gap that the author reports **does not appear here**; the thread does not
+# show that large-batch run, so we cannot say what differed. The slow start is real, as the vertical scale
+# shows, but the true batch has it too. (The stored outputs come from a JPEG-compressed copy of CIFAR-10, so
+# your accuracies will differ a little.)
 #
 # ### The loss that is printed
 #
@@ -337,17 +341,19 @@ kit.table(rows, f"The same images at each rate, on {device.type.upper()}. Data: 
 # JPEG-compressed copy.
 #
 # So the advice points the right way, and goes much too far for this optimizer. Momentum of 0.9 already makes a
-# steady gradient move the weights $1 / (1 - 0.9) = 10$ times as far; without momentum, 0.05 would be a sensible
-# rate. The thread's last post gives the proportional rule, which is the one that works. And the author is right
-# to object: **accumulation needs no rate of its own.** The rate belongs to the batch size, however you compute it.
+# steady gradient move the weights $1 / (1 - 0.9) = 10$ times as far, so 0.05 *without* momentum would be about
+# as strong as 0.005 with it. The thread's last post gives the proportional rule, which is the one that works.
+# And the author is right to doubt that accumulation is special: **it needs no rate of its own.** The rate
+# belongs to the batch size, however you compute it.
 #
 # Linear scaling is a first guess for SGD, not a law. It fails for very large batches, and Adam usually wants a
 # smaller increase.
 #
 # ### Play
 #
-# Each click adds a curve. The panel starts at a batch of 32, so at 8 times the tutorial's rate. Halve the batch and
-# the rate together: does the curve move? Then see what resetting by `detach` does to `concatenate`.
+# Each click on **Train** adds a curve. The panel starts with 8 times the tutorial's batch, and 8 times its
+# rate. Halve the batch and the rate together: does the curve move? Then see what resetting by `detach` does to
+# `concatenate`.
 
 # %%
 kit.accumulation_training_panel(data)
@@ -430,8 +436,8 @@ print(f"the mean of means is off by {gradient_error(found, exact):.0%}")
 
 # %% [markdown]
 # The one-word sentence has as much say as the ten-word one. The cure is the same, but a data loader does not
-# tell you the total count in advance. `accumulate` does not need it: it adds up the gradients, and divides at the
-# end. You return each micro-batch's **summed** loss, and its count.
+# tell you the total count in advance. The course's `helpers.accumulate` does not need it: it adds up the
+# gradients, and divides at the end. You return each micro-batch's **summed** loss, and its count.
 
 
 # %%
@@ -448,7 +454,7 @@ print(f"mean loss {mean_loss:.3f}, gradient error {gradient_error(gradients(tagg
 
 # %% [markdown]
 # It is meant for your own training, too. It takes a `scaler=` for mixed precision, and under
-# `DistributedDataParallel` it counts over all ranks and communicates once for each update.
+# `DistributedDataParallel` (lesson 2) it counts over all ranks and communicates once for each update.
 #
 # ### Exercise 2: class weights
 #
@@ -549,10 +555,11 @@ for name, checkpoints in zip(points, (False, True), strict=True):
 kit.plot_tradeoff("What does each saving cost? (micro-batches × images in each)", points)
 
 # %% [markdown]
-# Accumulation does no extra arithmetic, so it is nearly free until the micro-batches are too small to keep the
-# processor busy. On a CPU that comes late; on a GPU, expect it much sooner. A checkpoint always pays for a second
-# forward pass. So shrink the micro-batch first. Add checkpoints when that turns slow, when BatchNorm forbids it,
-# or when even one sample does not fit.
+# Accumulation does no extra arithmetic, so it costs little until the micro-batches are too small to keep the
+# processor busy, as single images are here. On a GPU, expect it far sooner. A checkpoint always pays for a
+# second forward pass. So shrink the micro-batch first. Add checkpoints when that turns slow, when BatchNorm
+# needs a larger batch (lesson 1 shows how to protect its statistics from the replay), or when even one sample
+# does not fit.
 #
 # ### Exercise 3: less than one image
 #
@@ -589,7 +596,7 @@ kit.check_tight_backward(tight_backward)
 #
 # | Symptom | Cause | Fix |
 # |---|---|---|
-# | `backward through the graph a second time`, in update 2 | A kept tensor leads to an old graph | Start each update with new, empty buffers |
+# | `backward through the graph a second time`, in update 2 | A kept tensor leads to an old graph | Start each update with new, empty tensors |
 # | `modified by an inplace operation`, after adding `retain_graph=True` | The old graph saved weights that the optimizer has changed | The same; remove `retain_graph` |
 # | The error stays after a reset | A slice keeps its history | A new tensor, or a new list |
 # | No error, but the gradient shrinks with each update | `detach` kept the old rows in the mean | The same |
