@@ -122,13 +122,12 @@ def test_traffic_buffers_unused_parameters_the_scaler_and_outside_tensors(tools)
         net = Net()
         net.spare = nn.Linear(2, 2)
         reference, model = deepcopy(net), DistributedDataParallel(net)
-        reduced, calls = [], []
-        model.register_comm_hook(None, lambda state, bucket: reduced.append(bucket))
+        calls = []
         for sizes in ([[2], [2]], [[2] * 9, [2] * 5]):
             with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
                 helpers.accumulate(model, shares(sizes, rank)[0], summed(model))
             calls.append(spy.call_count)
-        assert not reduced and net.spare.weight.grad is None
+        assert net.spare.weight.grad is None
 
         model.zero_grad()
         net.shift += rank

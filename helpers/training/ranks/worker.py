@@ -58,6 +58,7 @@ def _run_job(folder: Path, rank: int) -> None:
     import torch.distributed as dist
 
     job = pickle.loads((folder / "job").read_bytes())
+    faulthandler.enable()  # a crash says where it happened
     os.environ.clear()
     os.environ.update(job["environment"], RANK=str(rank), LOCAL_RANK=str(rank))
     sys.path[:] = job["path"]
