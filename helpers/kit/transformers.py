@@ -1,3 +1,17 @@
-"""Names from lesson 05."""
+"""Names from lesson 05. None of them imports the `transformers` library until it is called."""
 
-__all__: list[str] = []
+from ..course.exercises.bert import check_adapter_training, check_reentrant_bert, check_three_layers
+from ..display.panels.bert import bert_panel
+from ..models.bert import BertClassifier, bert_batch, load_bert
+from ..scenarios.bert import layer_runs
+
+__all__ = [
+    "BertClassifier",
+    "bert_batch",
+    "bert_panel",
+    "check_adapter_training",
+    "check_reentrant_bert",
+    "check_three_layers",
+    "layer_runs",
+    "load_bert",
+]
