@@ -24,7 +24,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from helpers import draw_graph, kit, load_cifar10, track_memory
+from helpers import audit, draw_graph, kit, load_cifar10, track_memory
 from helpers.kit import MiB, gradients, has_gradient, same_gradients
 
 device = kit.prepare()
@@ -906,6 +906,16 @@ print(f"no error, but the gradients are off by {kit.gradient_error(found, right)
 # %% [markdown]
 # Every replay ran the last layer. Pass the module itself to `checkpoint`, as we have done all along.
 #
+# ## 8. Let a tool find it
+#
+# In your own model you will not know which of these to look for. `audit` runs a step with its checkpoints and
+# without them, and explains any difference. Here it is on our broken backbone.
+
+# %%
+model = kit.PyramidNet().to(device)
+audit(model, lambda: broken(model, x).mean())
+
+# %% [markdown]
 # ## What to remember
 #
 # | Symptom | Cause | Fix |

@@ -28,7 +28,7 @@ from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
-from helpers import draw_graph, kit, run_ranks, track_memory
+from helpers import audit, draw_graph, kit, run_ranks, track_memory
 from helpers.kit import MiB, gradient_error, gradients, same_gradients
 
 device = kit.prepare()
@@ -123,7 +123,8 @@ def experiment(Model=kit.Tracker, call=plainly, frames=2, **flags):
     verdicts = ["right" if e < 1e-4 else f"off by {e:.0%}" for e in map(max, errors, others)]
     print("gradients by iteration:", ", ".join(verdicts + ["error"] * bool(recording.error)))
     if recording.error:
-        print(recording.error.split(". ")[0] + ".")
+        changed = " ... training graph has changed" * ("graph has changed" in recording.error)
+        print(f"{recording.error.split('. ')[0]}{changed}.")
     return recording
 
 
@@ -396,7 +397,22 @@ for workload in "one frame", "two frames", "unused in frame 1":
 # "No graph" is lesson 1's bug again: no input needs a gradient, so the whole model is cut off. The row "around"
 # passes the first two tables by luck: no gradient happens to be ready before the last replay. Let the model end
 # by adding a parameter, such as a learned offset, and it fails on a single frame.
-#
+
+
+# %%
+class WithOffset(kit.Tracker):
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(torch.zeros(()))
+
+    def forward(self, frame, previous):
+        guess = torch.zeros(len(frame), 2) if previous is None else previous  # so that `recall` is used
+        return super().forward(frame, guess) + self.offset
+
+
+assert experiment(WithOffset, call=around, frames=1).error
+
+# %% [markdown]
 # ### Play
 #
 # The panel starts at the thread's case, and every change reruns two real ranks. Things to try:
@@ -659,6 +675,27 @@ def look(model, image, tracks):
 
 
 kit.check_look(look)
+
+# %% [markdown]
+# ## 7. Let a tool find it
+#
+# The silent twin gave no sign at all. `audit` runs a step with its checkpoints and without them, and when they
+# disagree it names what the replay did differently. (It works in one process: under DDP, give it the module
+# inside the wrapper.)
+
+# %%
+torch.manual_seed(0)
+finder, video = kit.TrackFinder(), torch.randn(2, 1, 3, 10, 10)
+
+
+def tracking_step():
+    tracks = kit.Tracks(torch.zeros(1, 5, 10))
+    for image in video:
+        overwrite_five(tracks, checkpointed(finder, image, tracks))
+    return tracks.embed.abs().mean()
+
+
+audit(finder, tracking_step)
 
 # %% [markdown]
 # ## What to remember

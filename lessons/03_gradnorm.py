@@ -26,7 +26,7 @@ from torch.nn.functional import linear, mse_loss
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torchviz import make_dot
 
-from helpers import GradNorm, draw_graph, kit, track_memory
+from helpers import GradNorm, draw_graph, kit, track_memory, watch
 from helpers.kit import MiB, gradients, same_gradients
 
 device = kit.prepare()
@@ -233,7 +233,8 @@ kit.plot_memory(
 # %%
 loops = {name: measure(method, steps=4) for name, method in orders.items()}
 
-print({name: f"{trace.peak / loops['plain'].peak:.2f} times" for name, trace in loops.items()})
+for name in "total first", "norms first":
+    print(f"{name}: {loops[name].peak / loops['plain'].peak:.2f} times the plain peak")
 assert loops["total first"].peak > 1.5 * loops["norms first"].peak
 kit.plot_memory(loops, "What does retaining cost in a loop?")
 
@@ -339,8 +340,14 @@ draw_graph(loss, layer, title="the latest loss").beside(draw_graph(running, laye
 
 # %% [markdown]
 # You have to draw the tensor that is *kept*, and with a list there is no single tensor that grows. It is
-# surer to measure bytes: a trace from `track_memory` can name the module and the line that made whatever is
-# alive at the peak (see `docs/memory.md`).
+# surer to measure bytes. The trace of the leaking loop knows what was alive at its peak.
+
+# %%
+rows = [{"MiB": h.size / MiB, "kind": h.category, "module": h.module} for h in leaking.at_peak[:3]]
+kit.table(rows, f"The largest holdings after eight steps, on {device.type.upper()}")
+
+# %% [markdown]
+# Each layer holds eight steps' activations, where it should hold one step's.
 #
 # The asker also drew the task weights, and got a single box. The reply to that is right. A parameter is a
 # **leaf**: nothing computed it, so it has no history. Draw a loss that uses it.
@@ -681,6 +688,21 @@ print("GradNorm:", [round(w, 3) for w in balancer.weights.tolist()])
 # %% [markdown]
 # It also handles mixed precision, accumulation, several processes and saving; see `docs/gradnorm.md`.
 #
+# ## 8. Let a tool find it
+#
+# `watch` goes around a training loop, and reports what piles up from step to step, and which variable holds it.
+# Here it is on the leak of section 3.
+
+# %%
+logged = []
+with watch(model) as report:
+    for _ in range(12):
+        model.zero_grad()
+        logged.append(sum(total_first(model.trunk)[0]))
+logged.clear()
+report
+
+# %% [markdown]
 # ## What to remember
 #
 # | Symptom | Cause | Fix |

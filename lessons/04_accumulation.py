@@ -19,6 +19,7 @@
 
 # %%
 import warnings
+from collections import OrderedDict
 from itertools import islice
 
 import torch
@@ -26,7 +27,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from helpers import accumulate, draw_graph, kit, load_cifar10, track_memory
+from helpers import accumulate, compare, draw_graph, kit, load_cifar10, track_memory
 from helpers.kit import MiB, gradient_error, gradients, same_gradients
 
 FULL_RUN = False  # for the thread's two whole epochs, set True and Run All (several minutes)
@@ -79,7 +80,7 @@ with kit.expect_error("a second time"):
 # one micro-batch to an update.
 
 # %%
-tiny = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+tiny = nn.Sequential(OrderedDict(first=nn.Linear(2, 2, bias=False), last=nn.Linear(2, 2, bias=False)))
 
 
 def second_loss(retain_graph):
@@ -229,7 +230,7 @@ kit.plot_curves("How does memory grow with the batch?", charts, x="images in an 
 # This panel runs two updates, since the first always works. Its "steps in an update" are micro-batches. Bring
 # back each of the two errors. Then tick both options and never reset: a checkpoint's replay reads the *new*
 # weights, so autograd has nothing to complain of. Is that good news? Look at the gradient error. And why does a
-# checkpoint help `concatenate` so much more than the other methods?
+# checkpoint help “concatenate” so much more than the other methods?
 
 # %%
 kit.accumulation_panel()
@@ -240,7 +241,7 @@ kit.accumulation_panel()
 # With the loop repaired, the author reports a nearly flat loss and a poor accuracy, though a true large batch
 # trains well. Equal gradients ought to give equal training, so let us test that. Every run starts from the same
 # weights and sees the same images in the same order: 16,000 of them, or two epochs with `FULL_RUN`. An update
-# takes `steps` micro-batches of 4.
+# takes `per_update` micro-batches of 4.
 
 
 # %%
@@ -251,11 +252,11 @@ def accuracy(net):
     return 100 * correct / len(data.test)
 
 
-def train(method, lr, steps=4):
+def train(method, lr, per_update=4):
     net, optimizer = fresh(lr)
     loader = data.train.batches(4, steps=25_000 if FULL_RUN else 4_000, device=device)
     losses = []
-    while batches := list(islice(loader, steps)):
+    while batches := list(islice(loader, per_update)):
         optimizer.zero_grad()
         losses.append(method(net, batches))
         optimizer.step()
@@ -315,8 +316,9 @@ kit.table(rows, f"The mean loss, on {device.type.upper()}. Data: {data.label}")
 # **Predict.** Which rate does best? The methods are equal, so we use the quickest.
 
 # %%
-runs = {"batch 4, rate 0.001": train(one_large_batch, lr=0.001, steps=1)}
+runs = {"batch 4, rate 0.001": train(one_large_batch, lr=0.001, per_update=1)}
 runs["batch 16, rate 0.001"] = losses["one_large_batch"], scores["one_large_batch"]
+assert len(runs["batch 4, rate 0.001"][0]) == 4 * len(losses["one_large_batch"]), "Rerun section 3 first."
 for lr in (0.004, 0.05, 0.1):
     runs[f"batch 16, rate {lr}"] = train(one_large_batch, lr)
 
@@ -353,7 +355,7 @@ kit.table(rows, f"The same images at each rate, on {device.type.upper()}. Data: 
 #
 # Each click on **Train** adds a curve. The panel starts with 8 times the tutorial's batch, and 8 times its
 # rate. Halve the batch and the rate together: does the curve move? Then see what resetting by `detach` does to
-# `concatenate`.
+# “concatenate”.
 
 # %%
 kit.accumulation_training_panel(data)
@@ -590,6 +592,19 @@ def tight_backward(chain, images):
 
 
 kit.check_tight_backward(tight_backward)
+
+# %% [markdown]
+# ## 8. Let a tool find it
+#
+# `compare` runs two ways of getting a gradient from the same state, and says how and why they differ. Here are
+# section 5's two mistakes.
+
+# %%
+net, even, ragged = fresh()[0], micro_batches([4, 4, 4, 4]), micro_batches([4, 4, 4, 2])
+compare(net, lambda net: one_large_batch(net, even), lambda net: undivided(net, even))
+
+# %%
+compare(net, lambda net: one_large_batch(net, ragged), lambda net: backward_each(net, ragged))
 
 # %% [markdown]
 # ## What to remember

@@ -64,7 +64,7 @@ def unit_for(size: int) -> tuple[str, int]:
 
 
 def phase_label(name: str, pixels: float) -> str:
-    return next((word for word in (name, _SHORT[name]) if pixels > 6.5 * len(word)), "")
+    return next((word for word in (name, _SHORT[name]) if pixels > 6.5 * len(word) + 6), "")
 
 
 def layers_of(trace: Trace, scale: int) -> tuple[np.ndarray, np.ndarray]:
