@@ -1,5 +1,7 @@
 """Hugging Face's BERT with a small head. The `transformers` library is imported only when one is made."""
 
+from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -42,6 +44,18 @@ def small_bert(layers: int = 6, width: int = 64, **config: Any) -> Any:
     return library.BertModel(library.BertConfig(**sizes | config))
 
 
+def _folder_on_disk(name: str) -> str:
+    """Where a model lies. Given a name, the Hub's client can go online even with `local_files_only`."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(name).is_dir():
+        return name
+    with suppress(ValueError):  # not a name that the Hub allows
+        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+            return str(Path(config).parent)
+    raise FileNotFoundError(name)
+
+
 def load_bert(pretrained: str | None = None) -> Any:
     """A small random `BertModel`, or the pretrained one with this Hugging Face name or in this folder.
 
@@ -57,12 +71,13 @@ def load_bert(pretrained: str | None = None) -> Any:
     logging.set_verbosity_error()  # it would list the pretraining heads, which a BertModel leaves out
     logging.disable_progress_bar()
     try:
-        kind = library.AutoConfig.from_pretrained(pretrained, local_files_only=_offline()).model_type
+        source = _folder_on_disk(pretrained) if _offline() else pretrained
+        kind = library.AutoConfig.from_pretrained(source).model_type
         if kind != "bert":
             raise ValueError(
                 f'{pretrained} is a {kind} model. Choose a BERT: "google-bert/bert-base-uncased".'
             )
-        return library.BertModel.from_pretrained(pretrained, use_cache=False, local_files_only=_offline())
+        return library.BertModel.from_pretrained(source, use_cache=False)
     except OSError as error:
         cause = (
             "it is not on this disk, and CLINIC_OFFLINE forbids downloads. Unset that"

@@ -71,6 +71,8 @@ def check_reentrant_bert(forward: Callable[..., Tensor]) -> str:
     plain = _step(deepcopy(model))
     recording: list[bool] = []
     model.bert.encoder.register_forward_pre_hook(lambda *_: recording.append(torch.is_grad_enabled()))
+    lookups: list[None] = []
+    model.bert.get_input_embeddings().register_forward_pre_hook(lambda *_: lookups.append(None))
     ours = _step(model, forward, plain)
     if any(value is not None for name, value in ours.gradients.items() if name.startswith("bert.encoder")):
         advice = "Its result has to stay in the graph: do not detach it."
@@ -82,6 +84,10 @@ def check_reentrant_bert(forward: Callable[..., Tensor]) -> str:
     require_gradients(ours.gradients, plain.gradients, if_missing=advice, if_wrong=_BAD_REPLAY)
     if recording != [False, True]:  # a reentrant checkpoint records only its replay
         raise Wrong("The gradients are right, but BERT's layers are not inside one reentrant checkpoint.")
+    if len(lookups) > 1:
+        raise Wrong(
+            "That works, but the words are still looked up inside the checkpoint. Pass their vectors."
+        )
     return (
         f"The gradients equal the plain model's. As one segment holds every layer, {_figures(ours, plain)}."
     )

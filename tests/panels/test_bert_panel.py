@@ -1,0 +1,37 @@
+import re
+
+import pytest
+from panel_driver import every_setting
+
+from helpers import kit
+
+pytest.importorskip("transformers")
+
+
+def expected(where, use_reentrant, workaround, adapters, evaluating):
+    """The tone, and words of the verdict, from the rules that the lesson states."""
+    if where.startswith("whole"):
+        if not use_reentrant or (workaround == "dummy" and where == "whole"):
+            return "neutral", "the one replay"
+        return "bad", "`ModelOutput`" if workaround == "dummy" else "nothing but integers"
+    if evaluating:
+        return "bad", "only after `train()`"
+    if use_reentrant and where == "selective":
+        return "bad", "PyTorch refuses"
+    if use_reentrant and adapters and workaround != "hook":
+        return "bad", "frozen embeddings"
+    return "good", "gradients are right"
+
+
+def test_every_setting():
+    count = 0
+    for settings, view in every_setting(kit.bert_panel()):
+        tone, words = expected(**settings)
+        html, count = view.html(), count + 1
+        assert view.tone == tone and words in view.verdict, (settings, view.verdict)
+        assert "logits = " in html and ("context_fn" in view.error) == (words == "PyTorch refuses")
+        if not view.error:
+            assert "It has a peak" in html and ("✗ 0 of" in html) == ("no gradient," in view.verdict)
+        if tone == "good":
+            assert int(re.search(r"(\d+)%", view.verdict)[1]) < 85 and "2, 2, 2, 2" in html
+    assert count == 96
