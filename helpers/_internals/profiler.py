@@ -77,22 +77,24 @@ def record() -> Iterator[Recording]:
         _check()
         with _record() as recording:
             yield recording
-            interrupted = not torch.autograd._profiler_enabled()
-        if interrupted:
-            raise RuntimeError(
-                "Another profiler ran inside this track_memory block and took its events, since PyTorch "
-                "runs one profiler at a time. Move the other profiler out of the block."
-            )
+            if not torch.autograd._profiler_enabled():
+                raise RuntimeError(
+                    "Another profiler ran inside this track_memory block and took its events, since PyTorch "
+                    "runs one profiler at a time. Move the other profiler out of the block."
+                )
 
 
 @contextmanager
 def _record() -> Iterator[Recording]:
     recording = Recording()
-    with _quiet(), profile(profile_memory=True, use_kineto=True) as profiler:
+    with _quiet():
+        profiler = profile(profile_memory=True, use_kineto=True).__enter__()
         try:
             yield recording
         finally:
             torch.autograd._enable_record_function(True)
+            if torch.autograd._profiler_enabled():  # unless a profiler inside the block has stopped ours
+                profiler.__exit__(None, None, None)
     recording.events = _flatten(profiler.kineto_results.experimental_event_tree(), recording.notes)
 
 
