@@ -125,7 +125,7 @@ def _slots(kind: type) -> list[str]:
 
 
 def complaints(node: Any) -> Iterator[tuple[str, Tensor | None]]:
-    """The errors that a node would raise on reading its saved tensors, each with the tensor if it is there."""
+    """The errors that a node would raise on reading its saved tensors, each with its tensor, if any."""
     for slot in _slots(node.__class__):
         records: Any = ()
         try:

@@ -110,7 +110,7 @@ class Gradients:
         self.sources = WeakIdKeyDictionary()
 
     def findings(self, least_steps: int) -> list[Finding]:
-        """A cut on the way to the loss is proof at once. Other parameters may just not have had their turn."""
+        """A cut on the way to the loss is proof at once. Other parameters may not have had their turn."""
         present = {id(parameter) for parameter in self.model.parameters()}
         groups: dict[tuple[Line | None, str, str], list[str]] = defaultdict(list)
         for index, parameter in self.waiting.items():

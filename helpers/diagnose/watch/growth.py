@@ -68,7 +68,8 @@ class Growth:
 
     def end_step(self) -> None:
         tall = [pile for pile in self.census.end_step() if pile.tall]
-        if any(pile.record >= 4 * self.searched_at.get(pile, 0) and not pile.forgotten for pile in tall):
+        unnamed = not any(map(self.suspects.get, tall)) and any(pile.record <= 8 for pile in tall)
+        if unnamed or any(p.record >= 4 * self.searched_at.get(p, 0) and not p.forgotten for p in tall):
             self._search(tall)
         for site, handles in list(self.hooks.items()):
             self._count_hooks(site, handles)
@@ -184,10 +185,10 @@ class Growth:
         last = next(reversed(graphs))
         if self.in_grad and not held:
             message = (
-                "`backward(create_graph=True)` leaves a graph on each `.grad`, and the next gradient is added "
-                f"to it. So `.grad` keeps the graph of every step. {_pace(last, size)}"
+                "`backward(create_graph=True)` leaves a graph on each `.grad`, and the next gradient is "
+                f"added to it. So `.grad` keeps the graph of every step. {_pace(last, size)}"
             )
-            fix = "Use `torch.autograd.grad` for gradients with a graph, or set `.grad` to None after each step."
+            fix = "Use `torch.autograd.grad` instead, or set `.grad` to None after each step."
             return [_finding(self.in_grad.line, "graph-growth", message, fix)]
         found = []
         for pile, holder in list(held.values())[::-1] or [(last, None)]:
@@ -221,8 +222,8 @@ class Growth:
         for piles in list(groups.values())[:3]:
             pile, rate = piles[0], sum(self.rates[pile] for pile in piles)
             message = (
-                f"{_keeps(tensors[pile])} the tensors of earlier steps: about {size_text(rate)} more with each "
-                f"step, for {pile.span} steps, with no sign of levelling off. {_made(pile)}"
+                f"{_keeps(tensors[pile])} the tensors of earlier steps: about {size_text(rate)} more with "
+                f"each step, for {pile.span} steps, with no sign of levelling off. {_made(pile)}"
             )
             fix = "Keep a summary such as `.mean().item()`, clear the store, or use a `deque` with `maxlen`."
             found.append(_finding(_line(pile, tensors[pile]), "memory-growth", message, fix))
@@ -260,7 +261,7 @@ def _with(size: float) -> str:
 
 
 def _pace(pile: Pile, size: float) -> str:
-    every = round(pile.span / pile.record)
+    every = pile.pause + 1 if pile.span > 1.5 * pile.record else 1
     return (
         f"{'Each step adds' if every <= 1 else f'Every {every} steps add'} a graph{_with(size * every)}; "
         f"those of {'at least ' * pile.closed}{pile.record} steps were alive at once."

@@ -16,6 +16,7 @@ from ..._source import Line
 from ..reachable import reachable
 from .sites import own_frames
 
+_MACHINERY = re.compile(r"(__\w+__|_i+\d*|_[iod]h|In|exit|quit|get_ipython)$")  # Python's and IPython's
 _FILLS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put"}
 
 
@@ -27,12 +28,13 @@ class Variables:
         self.bounded: set[str] = set()  # deques with a `maxlen`
         names = {module: f"model.{name}".rstrip(".") for name, module in model.named_modules()}
         roots: dict[str, object] = {}
-        for frame in own_frames():
-            for name, value in _variables(frame).items():
-                roots.setdefault(name, value)
-                if roots[name] is not value and name == "self":
-                    roots.setdefault(f"{type(value).__name__}(…)", value)
-        roots["model" if roots.get("model", model) is model else "the model"] = model
+        frames = own_frames()
+        scopes = [(frame.f_code.co_name, _locals(frame)) for frame in frames]
+        scopes += [(frame.f_globals.get("__name__", ""), frame.f_globals) for frame in frames]
+        for scope, variables in [*scopes, ("watch", {"model": model})]:
+            for name, value in list(variables.items()):
+                if not _MACHINERY.match(name) and roots.setdefault(name, value) is not value:
+                    roots.setdefault(f"{scope}.{name}", value)
         for number, hook in enumerate(hook for module in names for hook in hooks_of(module)):
             hook = getattr(hook, "__self__", hook) if type(hook) is MethodType else hook
             if all(hook is not root for root in roots.values()):
@@ -54,15 +56,11 @@ class Variables:
             self.bounded.add(path)
 
 
-def _variables(frame: FrameType) -> dict[str, object]:
+def _locals(frame: FrameType) -> dict[str, object]:
     own = frame.f_locals
-    found = {
-        name: value for name, value in frame.f_globals.items() if not re.match(r"_+(i*\d*|\w+__|.h)$", name)
-    }
-    if own is not frame.f_globals:
-        found = {**own, **found, **own}
-        if type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            own.clear()  # before Python 3.13 this is a copy that the frame keeps, with its tensors
+    found = dict(own)
+    if type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        own.clear()  # before Python 3.13 this is a copy that the frame keeps, with its tensors
     return found
 
 

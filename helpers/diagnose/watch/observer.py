@@ -191,6 +191,7 @@ class _Observer(TorchFunctionMode):
         """An optimizer's many small operations are not followed, unless it runs the user's closure."""
         if threading.get_ident() == self.thread and not self.census.in_backward and not is_compiling():
             self.stale.updates[optimizer] = site = self.sites.here()
+            site.tensors.closed = True  # an optimizer's own state is no leak
             self.census.updates += 1
             if not any(map(callable, [*args[1:], *kwargs.values()])) and loop_events.is_innermost(self):
                 self.resting = loop_events.leave(self)
@@ -220,8 +221,8 @@ class _Observer(TorchFunctionMode):
             report.notes.append(f"Watched {count}.")
         else:
             report.unchecked.append(
-                f"Growth and missing gradients: the loop finished {count} with a backward pass on this thread, "
-                f"and it takes {LEAST_STEPS} to judge them."
+                f"Growth and missing gradients: the loop finished {count} with a backward pass on this "
+                f"thread, and it takes {LEAST_STEPS} to judge them."
             )
         if not finished and not self.stale.findings:
             report.unchecked.append("The rest of the loop, because an exception ended it.")

@@ -36,7 +36,7 @@ class Stale:
         self.updates: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
 
     def run(self, backward: Backward, site: Site, run: Callable[[], Any]) -> Any:
-        """A failed pass frees nodes too, so at each site's first calls the freed ones are noted beforehand."""
+        """A failed pass frees nodes too, so a site's first calls note the freed ones beforehand."""
         self.calls[site] += 1
         freed = self._freed(backward) if self.calls[site] <= 2 else None
         now = clock()
@@ -76,8 +76,8 @@ class Stale:
         name, line = self._identify(crossing, site)
         before = f"the one at {earlier.line}" if earlier and earlier is not site else "an earlier one"
         message = (
-            f"Two backward passes go through the graph of {name}, which {_made(line)}. The pass at {site.line} "
-            f"finds its saved tensors freed by {before}."
+            f"Two backward passes go through the graph of {name}, which {_made(line)}. The pass at "
+            f"{site.line} finds its saved tensors freed by {before}."
         )
         fix = (
             "Add the losses and call `backward()` once. If one loss should not train what made this tensor, "
@@ -130,8 +130,8 @@ class Stale:
             what = next((f"`{path}`" for path in held), "a tensor")
             fix = "Write it out of place (`x = x + y`, `inplace=False`), or change a `.clone()`."
         message = (
-            f"{'This line' if writer else 'An operation that watch did not see'} changes {what} in place, after "
-            f"the forward pass has saved it for {user}. The backward pass at {site.line} needs the old values."
+            f"{'This line' if writer else 'An unseen operation'} changes {what} in place, after the "
+            f"forward pass has saved it for {user}. The backward pass at {site.line} needs the old values."
         )
         self._find((writer or site).line, message, fix, names)
 
