@@ -80,7 +80,7 @@ def of_scale(ours: Run, theirs: Run, factor: float, tolerance: float) -> Cause:
 
 
 def _reductions(ours: Run, theirs: Run) -> Cause | None:
-    """A sum on one side and a mean on the other, unless the sum is then divided by something of its own."""
+    """A sum on one side and a mean on the other, unless the sum is then divided by the mean's count."""
     if not ours.record.losses or not theirs.record.losses:
         return None
     found, wanted = ours.record.losses[0], theirs.record.losses[0]
@@ -92,7 +92,9 @@ def _reductions(ours: Run, theirs: Run) -> Cause | None:
     scalings = next((call.scalings for call in ours.record.backwards if call.scalings), [])
     if found.reduction == "sum":
         divisor = 1 / math.prod(scaling.factor for scaling in scalings)
-        done = f"divided by {divisor:g}" if scalings else "never divided"
+        if math.isclose(divisor, wanted.count, rel_tol=1e-4):
+            return None
+        done = f"divided by {divisor:g}" if divisor != 1 else "never divided"
         text += f" The mean is over {wanted.count:g} {wanted.counted}, but the sum is {done}."
         return Cause(
             text, f"Divide the sum by {wanted.count:g}.", scalings[-1].line if scalings else found.line
