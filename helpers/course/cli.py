@@ -1,4 +1,4 @@
-"""The `autograd-clinic` command. It starts quickly because it does not import torch."""
+"""The `autograd-clinic` command. It starts quickly: each command imports what it needs when it runs."""
 
 import argparse
 import sys
@@ -7,9 +7,21 @@ from . import lab
 from .errors import CommandError
 
 
+def _doctor(arguments: argparse.Namespace) -> int:
+    from . import doctor
+
+    return doctor.run()
+
+
+def _data(arguments: argparse.Namespace) -> None:
+    from . import fetch
+
+    fetch.run()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="autograd-clinic", description="The Autograd Clinic course.")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
 
     # FOLDER is not declared to argparse, which would take the 9999 of `--port 9999` for it.
     commands.add_parser(
@@ -19,18 +31,32 @@ def _parser() -> argparse.ArgumentParser:
         description=f"Copy the notebooks to FOLDER (default: {lab.DEFAULT_FOLDER}) and open JupyterLab "
         "there. Notebooks that you have changed are never overwritten. "
         "Other options, such as --port 9999 or --no-browser, go to JupyterLab.",
-    ).set_defaults(run=lambda arguments, rest: lab.run(rest))
+    ).set_defaults(run=lambda arguments: lab.run(arguments.rest))
+
+    commands.add_parser(
+        "doctor",
+        help="check that this machine can run the course",
+        description="Check that this machine can run the course. Each failure comes with its remedy.",
+    ).set_defaults(run=_doctor)
+
+    commands.add_parser(
+        "data",
+        help="download CIFAR-10 ahead of time",
+        description="Download CIFAR-10 ahead of time. CLINIC_DATA names the folder.",
+    ).set_defaults(run=_data)
     return parser
 
 
 def main(argv: list[str] | None = None) -> int:
     """Run a command and return its exit status."""
-    arguments, rest = _parser().parse_known_args(argv)
+    parser = _parser()
+    arguments, arguments.rest = parser.parse_known_args(argv)
+    if arguments.rest and arguments.command != "lab":
+        parser.error(f"unexpected {' '.join(arguments.rest)}. Put quotes around a name with spaces.")
     try:
-        arguments.run(arguments, rest)
+        return arguments.run(arguments) or 0
     except CommandError as error:
         print(f"autograd-clinic: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
