@@ -1,0 +1,57 @@
+"""Finds a model's repeated blocks from its structure."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+_LISTS = nn.Sequential | nn.ModuleList | nn.ModuleDict
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """By name. In a model that repeats nothing, its own parts count as blocks."""
+    found = set(_blocks_in(model)) or set(_parts(model))
+    return {name: module for name, module in model.named_modules() if module in found}
+
+
+def _parts(module: nn.Module) -> list[nn.Module]:
+    """The children that are more than one of PyTorch's single layers, since those have nothing to drop."""
+    return [
+        child
+        for child in module.children()
+        if len(list(child.children())) > is_parametrized(child)
+        or not type(child).__module__.startswith("torch.")
+    ]
+
+
+def _repeated(module: nn.Module) -> list[nn.Module]:
+    kinds = Counter(map(type, parts := _parts(module)))
+    return [part for part in parts if kinds[type(part)] > 1]
+
+
+def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
+    repeated = _repeated(module)
+    for part in _parts(module):
+        if part in repeated and not _is_stage(part):
+            yield part
+            continue
+        inner = list(_blocks_in(part))
+        member = isinstance(module, _LISTS) and not _is_stage(part)
+        if member and not any(_is_stage(m) and _repeated(m) for m in part.modules()):
+            yield part
+        else:
+            yield from inner
+
+
+def _is_stage(module: nn.Module) -> bool:
+    """Whether a module is mostly a row of smaller blocks, as a ResNet's stages are."""
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return True
+    rows = [row for row in (module, *module.children()) if isinstance(row, _LISTS)]
+    return 3 * sum(_weights(block) for row in rows for block in _repeated(row)) > 2 * _weights(module)
+
+
+def _weights(module: nn.Module) -> int:
+    layers = [layer for layer in module.modules() if not isinstance(layer, nn.Embedding)]
+    return sum(parameter.numel() for layer in layers for parameter in layer.parameters(recurse=False))
