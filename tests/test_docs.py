@@ -1,0 +1,46 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import helpers
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
+
+
+def run(page, folder, name="example.py"):
+    """A page's examples are one program."""
+    (program := folder / name).write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+    exec(compile(program.read_text(encoding="utf-8"), str(program), "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda p: p.stem)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(page, tmp_path)
+
+
+def test_the_readmes_diagnosis_is_the_real_output(tmp_path, capsys):
+    run(PAGES[0], tmp_path)
+    shown, printed = blocks(PAGES[0], "text")[0], capsys.readouterr().out
+    assert shown.strip() in printed and len(blocks(PAGES[0], "python")[0].splitlines()) < 10
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^\| `(\w+)\(", (ROOT / "docs" / "reference.md").read_text(encoding="utf-8"), re.M)
+    assert sorted(listed) == sorted(helpers.__all__)
