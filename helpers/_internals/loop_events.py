@@ -119,6 +119,10 @@ def birth(node: Any) -> int:
     return node._sequence_nr()
 
 
+def output_shape(node: Any, output: int) -> tuple[int, ...]:
+    return tuple(node._input_metadata[output].shape)
+
+
 @functools.lru_cache(maxsize=1024)
 def _slots(kind: type) -> list[str]:
     return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
@@ -157,6 +161,7 @@ def check() -> None:
             seen += [start <= birth(y.grad_fn) < clock(), list(complaints(y.grad_fn))]
             seen += [leave(TorchFunctionMode()), is_innermost(TorchFunctionMode())]
             outermost_module_call()
+            output_shape(y.grad_fn, 0)
     except (AttributeError, IndexError, KeyError, TypeError) as error:
         raise UnsupportedTorch(f"backward passes cannot be observed ({error})") from error
     if seen != [(True, False, True), True, [], False, False]:

@@ -31,6 +31,7 @@ class Setup:
         self.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
         self.optimizer = torch.optim.Adam(self.net.parameters())
         self.x = torch.randn(6, 4)
+        self.batches = [torch.randn(6, 4) for _ in range(12)]
 
     def loss(self):
         return self.net(self.x).square().mean()
@@ -310,6 +311,58 @@ def retained_state_meets_update(s):
     for _ in range(10):
         state = s.net(state)  # culprit
         s.update(state.sum(), retain_graph=True)
+
+
+@expect("memory-growth", "`kept`")
+def predictions_for_sequences(s):
+    kept = []
+    for _ in s.train():
+        with torch.no_grad():
+            kept.append(s.net(torch.randn(2, 3, 4)))  # culprit
+
+
+@expect("graph-growth", "`kept`")
+def views_of_outputs(s):
+    kept = []
+    for _, output, _ in s.train():
+        kept.append(output.view(-1))  # culprit
+
+
+@expect("stale-graph", "`state`")
+def view_carried_on(s):
+    state = s.x[None]
+    for _ in range(10):
+        state = s.net(state[0]).unsqueeze(0)  # culprit
+        s.update(state.sum())
+
+
+@healthy
+def batches_made_earlier(s):
+    for batch in s.batches:
+        s.update(s.net(batch.to("cpu").float().reshape(2, 3, 4)[:1].detach()).sum())
+
+
+@healthy
+def two_optimizers(s):
+    first, second = (torch.optim.Adam(s.net[index].parameters()) for index in (0, 2))
+    for _ in range(10):
+        fake = s.net[0](s.x)
+        for optimizer, inputs in (second, fake.detach()), (first, fake):
+            optimizer.zero_grad()
+            s.net[2](inputs).sum().backward()
+            optimizer.step()
+
+
+@expect("graph-growth", "`mean`")
+def starts_late_in_a_long_pass(s):
+    mean = 0
+    for step in range(16):
+        hidden = s.net(s.x)
+        for layer in range(300):
+            hidden = hidden.sin()
+            if layer == 150 and step > 3:
+                mean = mean * 0.9 + hidden.mean()  # culprit
+        s.update(hidden.sum())
 
 
 @healthy

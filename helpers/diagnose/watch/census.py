@@ -37,11 +37,12 @@ class Census:
 
     def add(self, tensor: Tensor, source: object, name: str, site: Site) -> None:
         """`tensor` is the result of the operation `name`, whose first argument was `source`."""
-        node = tensor.grad_fn
-        if node is not None and not (pile := site.graphs).closed:
-            node.metadata.setdefault(self._key, pile.current or self._new_tag(pile))
-        if tensor._base is not None and name not in _PUTS_ASIDE:
-            return
+        if tensor.requires_grad and not tensor.is_leaf:
+            if (pile := site.graphs).closed:
+                return
+            tensor.grad_fn.metadata.setdefault(self._key, pile.current or self._new_tag(pile))  # type: ignore[union-attr]
+            if len(pile.tags) < 3:  # its size matters only if graphs begin to pile up
+                return
         storage = tensor.untyped_storage()
         size = storage.nbytes()
         if size < FEW_NUMBERS * tensor.itemsize:
@@ -53,8 +54,9 @@ class Census:
                 block.tag = pile.current or self._new_tag(pile)
             return
         if isinstance(source, Tensor):
-            shared = tensor is source or name in _PUTS_ASIDE or name == "to"
-            if shared and source.untyped_storage() is storage and not self.in_backward:
+            shared = tensor is source or tensor._base is not None or name in _PUTS_ASIDE
+            fresh = name in _PUTS_ASIDE and (self.in_backward or not source.is_leaf)
+            if shared and not fresh and source.untyped_storage() is storage:
                 return  # older than the watch, like a batch of a data set
         elif name in _JOINS and isinstance(source, list | tuple):
             self._note_join(tensor, source, pile)
@@ -91,7 +93,14 @@ class Census:
         return None if block is None else block.tag
 
     def node_tag(self, node: Any) -> Tag | None:
-        return None if node is None else node.metadata.get(self._key)
+        """A node without a tag, such as a view's, takes that of its input."""
+        for _ in range(4):
+            if node is None:
+                break
+            if tag := node.metadata.get(self._key):
+                return tag
+            node = next((parent for parent, _ in node.next_functions if parent is not None), None)
+        return None
 
     def _new_tag(self, pile: Pile) -> Tag:
         pile.current = tag = Tag(pile, self.step, self.turn, self.updates)

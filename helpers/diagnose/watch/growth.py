@@ -94,15 +94,15 @@ class Growth:
                     continue
                 for container in containers(path):
                     ages[tag.pile, container].add(getattr(tag, unit))
-                if tensor.grad_fn is not None:
-                    with_graph.add(tag.pile)
+                    if tensor.grad_fn is not None:
+                        with_graph.add((tag.pile, container))
                 if tag.pile not in chains and self._is_chain(tensor, tag, unit):
                     chains[tag.pile] = Holder(path, chain=True, with_graph=tensor.grad_fn is not None)
         found: dict[Pile, Holder] = {}
         for (pile, name), held in sorted(ages.items(), key=lambda item: (len(item[1]), len(item[0][1]))):
             if len(held) >= 3:
                 bounded = bool(variables.bounded & {name, *containers(name)})
-                found[pile] = Holder(name, bounded=bounded, with_graph=pile in with_graph)
+                found[pile] = Holder(name, bounded=bounded, with_graph=(pile, name) in with_graph)
         return chains | found
 
     def _is_chain(self, tensor: Tensor, tag: Tag, unit: str) -> bool:
@@ -126,11 +126,11 @@ class Growth:
         self.judged.update(piles)
         holders = self._holders(piles, "turn")
         pile = next((pile for pile in reversed(piles) if pile in holders), piles[-1])
-        holder, count = holders.get(pile), len(turns[pile])
+        holder = holders.get(pile)
         if holder and holder.bounded:
             return
         sizes = self.census.sizes()
-        size = sum(sizes.get(pile.site.tensors, 0) for pile in piles) / count
+        size = sum(sizes.get(p.site.tensors, 0) / max(len(p.site.tensors.alive()), 1) for p in piles)
         message = (
             f"{_keeps(holder)} the graph of one forward pass after another, and no backward pass uses them. "
             f"Each pass adds a graph{_with(size)}. {_made(pile)}"

@@ -25,6 +25,10 @@ from .stale import Stale
 
 LEAST_STEPS = 8
 _MOST_PASSES = 64  # forward passes between two steps that are told apart
+_ENDS = 100  # operations at each end of a forward pass that are always followed
+_MAKE_NOTHING = frozenset(
+    {"size", "dim", "view", "transpose", "permute", "squeeze", "unsqueeze", "expand", "chunk", "split"}
+)
 _HANDLED_WITHOUT_TENSOR = frozenset({"__setitem__", "__set__", "numpy"})
 
 
@@ -65,7 +69,7 @@ class _Observer(TorchFunctionMode):
         self.stepping: set[Site] = set()  # the backward passes and updates of the current step
         self.used: set[int] = set()  # the parameters of the current forward pass
         self.module_call: object = None
-        self.passes = 0
+        self.passes = self.position = self.skip_until = 0  # the last two count operations in a pass
         self.resting = self.busy = False
 
     @contextmanager
@@ -86,6 +90,8 @@ class _Observer(TorchFunctionMode):
         if is_compiling():
             return result
         name = getattr(func, "__name__", "")
+        if name in _MAKE_NOTHING and not self.gradients.tracing:
+            return result
         if isinstance(result, Tensor):
             made: Any = (result,)
         elif isinstance(result, tuple) and result and isinstance(result[0], Tensor):
@@ -109,12 +115,16 @@ class _Observer(TorchFunctionMode):
             if getattr(func.__self__, "__name__", "") == "grad" and args[1] is not None:
                 self.gradients.assigned(args[0])
             return
-        site, census = self.sites.here(3), self.census
-        source = args[0] if args else None
+        census, source = self.census, args[0] if args else None
+        if made and made[0].requires_grad and not census.in_backward:
+            if self.passes < _MOST_PASSES:
+                self.note_parameters(args, made[0])
+            self.position += 1
+            if _ENDS < self.position < self.skip_until and made[0] is not source:
+                return
+        site = self.sites.here(3)
         if self.gradients.tracing and not census.in_backward:
             self.gradients.trace(name, args, kwargs, result, site)
-        if made and made[0].requires_grad and self.passes < _MOST_PASSES and not census.in_backward:
-            self.note_parameters(args, made[0])
         for tensor in made:
             if tensor is source and (_is_in_place(name) or kwargs.get("inplace")):
                 census.written(tensor, site)
@@ -143,6 +153,14 @@ class _Observer(TorchFunctionMode):
         if self.passes >= 4 and (self.passes < 8 or self.passes % 8 == 0):
             self.growth.check_passes()
         self.passes += 1
+        self.plan_pass()
+
+    def plan_pass(self) -> None:
+        """Saves time by skipping the middle of a long pass. A graph kept there keeps its start alive too."""
+        piling = any(pile.of_graphs and pile.height > 2 for pile in self.census.piles)
+        calm = self.census.step >= 2 and self.passes == 1 and not piling and not self.gradients.tracing
+        self.skip_until = self.position - _ENDS if calm else 0
+        self.position = 0
 
     @contextmanager
     def unobserved(self) -> Iterator[None]:

@@ -1,14 +1,13 @@
 """Explains "backward through the graph a second time" and "modified by an inplace operation"."""
 
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._internals.loop_events import Backward, birth, clock, complaints
+from ..._internals.loop_events import Backward, birth, clock, complaints, output_shape
 from ..._source import Line
 from ..report import Finding
 from .census import Census, walk
@@ -30,15 +29,13 @@ class Stale:
         self.model, self.census = model, census
         self.findings: dict[Line | None, Finding] = {}
         self.start = clock()
-        self.calls: Counter[Site] = Counter()
         self.last_call: dict[Site, int] = {}  # the clock at each site's last backward pass
         self.last_free: tuple[Site | None, int] = None, self.start
         self.updates: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
 
     def run(self, backward: Backward, site: Site, run: Callable[[], Any]) -> Any:
-        """A failed pass frees nodes too, so a site's first calls note the freed ones beforehand."""
-        self.calls[site] += 1
-        freed = self._freed(backward) if self.calls[site] <= 2 else None
+        """A failed pass frees nodes too, so a site's first call notes the freed ones beforehand."""
+        freed = self._freed(backward) if self.last_call and site not in self.last_call else None
         now = clock()
         try:
             result = run()
@@ -138,14 +135,14 @@ class Stale:
     def _identify(self, crossing: Crossing, site: Site) -> tuple[str, Line | None]:
         """The tensor's variable and line. A variable that has moved on holds a later tensor of its kind."""
         tag = self.census.node_tag(crossing.node)
-        same, alike = [], []
-        for path, tensor in Variables(self.model).tensors:
+        shape, ranked = output_shape(*crossing), []
+        for place, tensor in Variables(self.model).tensors:
             node, other = tensor.grad_fn, self.census.node_tag(tensor.grad_fn)
-            if node is crossing.node:
-                same.insert(len(same) * (tensor.output_nr != crossing.output), path)
-            elif tag and other and other.pile is tag.pile and type(node) is type(crossing.node):
-                alike.insert(len(alike) * (tensor.output_nr != crossing.output), path)
-        path = next(iter(sorted(same or alike, key=lambda path: "[" in path or "." in path)), None)
+            alike = tag and other and other.pile is tag.pile and type(node) is type(crossing.node)
+            if node is crossing.node or alike:
+                flaws = node is not crossing.node, tensor.output_nr != crossing.output, tensor.shape != shape
+                ranked.append((flaws, len(ranked), place))
+        path = min(ranked)[2] if ranked else None
         name = f"`{path}`" if path else "a tensor"
         if tag is None:
             return name, None
