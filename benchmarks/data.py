@@ -41,9 +41,8 @@ def compare() -> None:
     }
     seconds = median_seconds(epochs, repeats=3, warm_ups=0)
     print(machine())
-    print(
-        f"{seconds['ours']:.2f} s an epoch, {seconds['theirs'] / seconds['ours']:.0f} times as fast (target 40)"
-    )
+    ratio = seconds["theirs"] / seconds["ours"]
+    print(f"{seconds['ours']:.2f} s an epoch, {ratio:.0f} times as fast as torchvision (target 40)")
 
 
 def main() -> None:

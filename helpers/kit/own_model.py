@@ -1,3 +1,13 @@
 """Names from lesson 06."""
 
-__all__: list[str] = []
+from ..course.exercises.own_model import check_first_patient, check_second_patient, check_third_patient
+from ..display.notes import allow_error
+from ..display.panels.budget import budget_panel
+
+__all__ = [
+    "allow_error",
+    "budget_panel",
+    "check_first_patient",
+    "check_second_patient",
+    "check_third_patient",
+]

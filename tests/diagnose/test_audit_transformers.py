@@ -117,7 +117,6 @@ def test_a_model_output(case):
     assert "ModelOutput" in finding.message and finding.lesson == "05_transformers"
 
 
-@pytest.mark.xfail(strict=True, reason="the plain run still rejects keywords, so audit clears the checkpoint")
 def test_keyword_arguments(case):
     report = case.audit(
         lambda: checkpoint(case.body, case.ids, attention_mask=case.mask, use_reentrant=True)[0]

@@ -24,8 +24,7 @@ class Cause:
 def describe(segment: Segment) -> str:
     """Such as "the checkpoint around `blocks.0`"."""
     what = f"`{segment.hand_written}`" if segment.hand_written else "the checkpoint"
-    if segment.forward_pass.modules:
-        name = segment.forward_pass.modules[0][0]
+    if name := segment.module or next((name for name, _ in segment.forward_pass.modules), None):
         return f"{what} around {'module ' * name[0].isdigit()}`{name}`"
     return f"{what} in `{segment.caller}`" if segment.caller else what
 
@@ -37,6 +36,9 @@ def cut(segment: Segment) -> Cause | None:
     fix, lesson = NON_REENTRANT, "01_checkpoint_basics"
     if segment.hand_written:
         fix = "Use `torch.utils.checkpoint.checkpoint` with `use_reentrant=False` instead."
+    if segment.by_transformers:
+        fix = 'Enable the library\'s checkpointing with no options, or with `{"use_reentrant": False}`.'
+        lesson = "05_transformers"
     if segment.hidden_output:
         lesson = "05_transformers"
         reason = (

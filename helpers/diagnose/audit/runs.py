@@ -29,6 +29,7 @@ class Failure:
     in_backward: bool
     out_of_memory: bool
     runaway: bool
+    bad_arguments: bool  # `checkpoint` itself refused how it was called
 
 
 @dataclass
@@ -111,4 +112,8 @@ def _describe(error: Exception, in_backward: bool) -> Failure:
         for words in ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
     )
     summary = f"{type(error).__name__}: {shorten(text, 140)}"
-    return Failure(summary, raising_line(error), in_backward, full, isinstance(error, Runaway))
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    refused = (
+        isinstance(error, ValueError) and innermost.f_globals.get("__name__") == "torch.utils.checkpoint"
+    )
+    return Failure(summary, raising_line(error), in_backward, full, isinstance(error, Runaway), refused)

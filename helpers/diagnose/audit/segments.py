@@ -4,7 +4,8 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.autograd import Function
 from torch.utils.checkpoint import CheckpointFunction
 
 from ..._internals.checkpoints import Call, intercepted, replaced, unobserved, version_of
-from ..._source import Line, own_line
+from ..._source import Line, own_line, running_line
 from ..reachable import reachable
 from .passes import Pass
 from .recorder import Recorder
@@ -42,7 +43,8 @@ class Segment:
         )
         self.in_training = hand_written is not None or torch.is_grad_enabled()
         self.forward_pass, self.replays = Pass(), list[Pass]()
-        self.backward_line: Line | None = None
+        self.module = _module_behind(call.function, self.recorder.module_names)
+        self.by_transformers = "transformers" in Path((running_line() or Line("", 0)).file).parts
         self.hidden_output: str | None = None
         self.roots = _named_arguments(call)
         with unobserved():
@@ -87,6 +89,17 @@ class Segment:
             with unobserved():
                 if _tensor_within({"output": part}, lambda t: t.is_floating_point() and not t.requires_grad):
                     self.hidden_output = type(part).__name__
+
+
+def _module_behind(function: Any, names: dict[nn.Module, str]) -> str | None:
+    """The module that a checkpointed function is, or is the `forward` of."""
+    candidates = [function]
+    while isinstance(function, partial):
+        candidates += [function.func, *function.args[:1]]
+        function = function.func
+    if getattr(function, "__name__", "") in ("forward", "__call__", "_wrapped_call_impl"):
+        candidates.append(getattr(function, "__self__", None))
+    return next((names[c] for c in candidates if isinstance(c, nn.Module) and c in names), None)
 
 
 def _named_arguments(call: Call) -> dict[str, Any]:

@@ -99,8 +99,8 @@ class _Audit:
             ours, theirs = again.trace, plain.trace
             self.report.notes.append(
                 f"On {device_text(ours.device)}, with checkpoints the step's peak is {size_text(ours.peak)}, "
-                f"against {size_text(theirs.peak)} without ({ours.peak / max(theirs.peak, 1):.0%}). It took "
-                f"{ours.seconds / theirs.seconds:.1f} times as long, in one run of each."
+                f"against {size_text(theirs.peak)} without ({ours.peak / max(theirs.peak, 1):.0%}). One run "
+                f"of each took {1000 * ours.seconds:,.0f} and {1000 * theirs.seconds:,.0f} ms."
             )
         return plain
 
@@ -172,6 +172,11 @@ class _Audit:
             self.find("buffer-drift", [cause], "So each step updates buffers twice.", drifted)
 
     def judge_failure(self, failure: Failure) -> None:
+        if failure.bad_arguments:
+            message = f"`checkpoint` refuses its arguments: “{failure.text}”."
+            fix = "Pass `use_reentrant=False`, which takes keyword arguments and `context_fn`."
+            self.report.findings.append(Finding._at(failure.line, "step-fails", message, fix, [], _BASICS))
+            return
         plain = None if failure.out_of_memory else self.run(checkpoints_off())
         causes = [cause for cause, _ in self.replays]
         if known := refusal(failure, self.segments):

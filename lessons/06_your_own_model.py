@@ -1,0 +1,364 @@
+# %% [markdown]
+# # Lesson 6. Your own model
+#
+# In the other lessons you knew which bug to expect. In your own code you will not, and PyTorch will often say
+# nothing. This lesson hands you three programs that run without an error and are wrong. Then it becomes a
+# template for the model that you care about.
+#
+# By the end you will be able to:
+#
+# - choose the instrument that fits a symptom, and read its report;
+# - tell "no fault found" from "not checked";
+# - make a model fit a memory budget, and show that its gradients have not changed.
+#
+# **Time:** about 30 minutes, and then as long as your model takes. Run All takes under a minute.
+#
+# | Your question | Instrument | You give it |
+# |---|---|---|
+# | Where does the memory go? | `track_memory` | any block of code |
+# | Do my checkpoints change the result? | `audit` | a function that returns the loss |
+# | Do these two ways give the same gradient? | `compare` | two functions that call backward |
+# | What goes wrong as the loop goes on? | `watch` | your loop, unchanged |
+# | What should I checkpoint to fit? | `fit_memory` | the function for `audit`, and a budget |
+
+# %%
+import random
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils import clip_grad_norm_
+from torch.utils.checkpoint import checkpoint
+
+from helpers import audit, compare, draw_graph, fit_memory, kit, track_memory, watch
+
+device = kit.prepare()
+
+# %% [markdown]
+# ## 1. The first patient
+#
+# All three programs use the small transformer and the word task of lesson 1.
+#
+# *"I added a regulariser that scales each layer's contribution at random, and checkpointed the layers. The
+# loss is the same as without checkpoints, to the last digit. But training ends a little worse."*
+
+# %%
+encoder = kit.Encoder().to(device)
+ids, labels = kit.sentiment_batch(64, seed=0, device=device)
+
+
+def shaken(layer, words):
+    return torch.lerp(words, layer(words), random.uniform(0.2, 1.0))
+
+
+def first_patient(model, ids):
+    words = model.body.embedding(ids)
+    for layer in model.body.layers:
+        words = checkpoint(shaken, layer, words, use_reentrant=False)
+    return model.head(words.mean(1))
+
+
+# %% [markdown]
+# **Predict.** Which instrument would you use, and which line will it blame? The graph is no help this time:
+# every layer is reached.
+
+# %%
+draw_graph(cross_entropy(first_patient(encoder, ids), labels), encoder)
+
+# %% [markdown]
+# The complaint compares training with checkpoints and without. That is `audit`'s job. It runs your step as
+# written, then again with every checkpoint turned into a plain call, from the same weights and seeds.
+
+# %%
+random.seed(0)
+report = audit(encoder, lambda: cross_entropy(first_patient(encoder, ids), labels))
+
+assert not report.ok
+report
+
+# %% [markdown]
+# A finding gives a line, a cause and a fix. `audit` has put the model back as it found it, so you can call it
+# in the middle of real training.
+#
+# ### Exercise 1: mend it
+#
+# Keep the random scaling and the saving, and get the gradients right.
+
+
+# %% tags=["exercise"]
+def first_mended(model, ids):
+    raise NotImplementedError
+
+
+kit.check_first_patient(first_mended)
+
+# %% [markdown] tags=["hint"]
+# A checkpoint keeps its arguments, and gives the same ones to the replay.
+
+
+# %% tags=["solution"]
+def first_mended(model, ids):
+    def blend(layer, words, share):
+        return torch.lerp(words, layer(words), share)
+
+    words = model.body.embedding(ids)
+    for layer in model.body.layers:
+        words = checkpoint(blend, layer, words, random.uniform(0.2, 1.0), use_reentrant=False)
+    return model.head(words.mean(1))
+
+
+kit.check_first_patient(first_mended)
+
+# %% [markdown]
+# ## 2. The second patient
+#
+# *"My batch of 64 no longer fits, so I split it into four and accumulate. I remembered to divide by four.
+# The curves still do not match my old runs."*
+
+
+# %%
+def old_update(model, ids, labels):
+    cross_entropy(model(ids), labels).backward()
+    clip_grad_norm_(model.parameters(), 0.1)
+
+
+def second_patient(model, ids, labels):
+    for some_ids, some_labels in zip(ids.chunk(4), labels.chunk(4), strict=True):
+        (cross_entropy(model(some_ids), some_labels) / 4).backward()
+        clip_grad_norm_(model.parameters(), 0.1)
+
+
+# %% [markdown]
+# **Predict.** Is the new gradient the old one times some factor, or does it point another way?
+#
+# There is no checkpoint here, but there are two programs that should agree. `compare` runs each from the same
+# state. The one that you trust goes first.
+
+# %%
+report = compare(encoder, lambda m: old_update(m, ids, labels), lambda m: second_patient(m, ids, labels))
+
+assert not report.ok
+report
+
+# %% [markdown]
+# ### Exercise 2: mend it
+#
+# Leave the same gradient as `old_update` does, in at most half of its memory.
+
+
+# %% tags=["exercise"]
+def second_mended(model, ids, labels):
+    raise NotImplementedError
+
+
+kit.check_second_patient(second_mended)
+
+# %% [markdown] tags=["hint"]
+# Clipping shortens the gradient that is there at that moment. Which gradient does `old_update` clip?
+
+
+# %% tags=["solution"]
+def second_mended(model, ids, labels):
+    for some_ids, some_labels in zip(ids.chunk(4), labels.chunk(4), strict=True):
+        (cross_entropy(model(some_ids), some_labels) / 4).backward()
+    clip_grad_norm_(model.parameters(), 0.1)
+
+
+kit.check_second_patient(second_mended)
+
+# %% [markdown]
+# ## 3. The third patient
+#
+# *"Training is fine for a while, and then runs out of memory. All that I added was a running average of the
+# model's confidence, for the log."*
+
+
+# %%
+def third_patient(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    confidence = 0.5
+    for ids, labels in batches:
+        optimizer.zero_grad()
+        cross_entropy(model(ids), labels).backward()
+        optimizer.step()
+        confidence = 0.9 * confidence + 0.1 * model(ids).softmax(1).amax(1).mean()
+    return confidence
+
+
+batches = [kit.sentiment_batch(8, seed=seed, device=device) for seed in range(12)]
+
+# %% [markdown]
+# **Predict.** One step of this loop is correct, so `audit` and `compare` would pass it. What will twelve steps
+# look like?
+
+# %%
+with track_memory(encoder) as trace:
+    third_patient(encoder, batches)
+kit.plot_memory(trace, "Does memory return to where it started?")
+
+# %% [markdown]
+# A staircase: something outlives each step. `watch` goes around the loop, and finds out what.
+
+# %%
+with watch(encoder) as report:
+    third_patient(encoder, batches)
+
+assert not report.ok
+report
+
+# %% [markdown]
+# ### Exercise 3: mend it
+#
+# Train in the same way and return the same average, with memory that stays level.
+
+
+# %% tags=["exercise"]
+def third_mended(model, batches):
+    raise NotImplementedError
+
+
+kit.check_third_patient(third_mended)
+
+# %% [markdown] tags=["hint"]
+# No backward ever runs through the second `model(ids)`, so nothing frees its graph. It need not build one.
+
+
+# %% tags=["solution"]
+def third_mended(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    confidence = 0.5
+    for ids, labels in batches:
+        optimizer.zero_grad()
+        cross_entropy(model(ids), labels).backward()
+        optimizer.step()
+        with torch.no_grad():
+            confidence = 0.9 * confidence + 0.1 * model(ids).softmax(1).amax(1).mean()
+    return confidence
+
+
+kit.check_third_patient(third_mended)
+
+# %% [markdown]
+# ## 4. Your model
+#
+# **Replace the next cell.** The rest of the notebook needs three things from it:
+#
+# - `model`, in training mode, on `device`. For DDP, use the module inside the wrapper.
+# - `optimizer`.
+# - `step()`, which runs the forward pass and returns the loss. It must use the same batch each time, and must
+#   not call backward.
+#
+# Start with a small batch: some of the runs below use no checkpoints.
+
+# %%
+model = nn.Sequential(kit.conv_chain(depth=8), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(64, 10))
+model = model.to(device).train()
+optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+
+inputs, targets = torch.randn(8, 3, 32, 32, device=device), torch.randint(10, (8,), device=device)
+
+
+def step():
+    return cross_entropy(model(inputs), targets)
+
+
+# %% [markdown]
+# ### Measure
+#
+# We measure the second training step, because the first one is still making the optimizer's state. These are
+# real steps: they change your weights.
+
+
+# %%
+def train_step():
+    optimizer.zero_grad()
+    loss = step()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+train_step()
+with track_memory(model, optimizer) as before:
+    train_step()
+before
+
+# %% [markdown]
+# Look at the colours under the peak. Checkpoints and accumulation shrink only the **activations**. If
+# parameters, gradients and optimizer state fill the picture, neither will help much.
+#
+# ### Audit
+
+# %%
+audit(model, step)
+
+# %% [markdown]
+# The example has no checkpoints yet, and the report says so rather than calling it healthy. `report.ok` is true
+# only when there is no finding *and* nothing was left unchecked.
+#
+# ### Fit a budget
+#
+# `fit_memory` chooses which of the model's repeated blocks to checkpoint, recomputing as little as it can. Give
+# it bytes, or text such as `"8 GiB"`. If no choice fits, it tells you the least that it can reach.
+
+# %%
+budget = int(0.7 * before.total_peak)
+
+plan = None
+with kit.allow_error(ValueError):
+    plan = fit_memory(model, step, budget, optimizer)
+plan
+
+# %% [markdown]
+# The plan's peak was measured, not estimated. Let us apply it, and check both of its claims: the memory, and
+# the gradients.
+
+# %%
+if plan is not None:
+    plan.apply()
+with track_memory(model, optimizer) as after:
+    train_step()
+
+kit.plot_memory({"before": before, "with the plan": after}, "Does it fit?", against=("budget", budget))
+
+# %%
+audit(model, step)
+
+# %% [markdown]
+# ### Watch
+#
+# Put your real loop in here, with its data loading, logging and validation. Those are where leaks live. Twenty
+# steps are enough.
+
+# %%
+with watch(model) as report:
+    losses = [train_step() for _ in range(20)]
+report
+
+# %%
+kit.plot_curves("Can the model learn its one batch?", {"training loss": {"your model": losses}})
+
+# %% [markdown]
+# ### Play
+#
+# `plan.undo()` takes the checkpoints out again. To keep them, copy the plan's plain PyTorch into your own code,
+# which then needs nothing from this course.
+#
+# The panel plans for your model at other budgets. How low can you go, and how many more blocks does each step
+# down cost?
+
+# %%
+if plan is not None:
+    plan.undo()
+kit.budget_panel(model, step, optimizer)
+
+# %% [markdown]
+# ## What to remember
+#
+# | Symptom | Cause | Fix |
+# |---|---|---|
+# | Same loss with checkpoints, but a worse model | The replay differs from the forward pass | `audit` names the difference; pass in what varies |
+# | Accumulation does not match the large batch | Something is done per micro-batch that belongs to the whole | `compare` tells a wrong size from a wrong direction |
+# | Memory climbs from step to step | A variable keeps each step's graph or tensors | `watch` names it; use `no_grad`, `detach()` or `.item()` |
+# | One step does not fit | Activations | `fit_memory`, then `audit` |
+# | A report says "not checked" | The instrument could not run its experiment | Remove the reason that it gives, and run it again |
