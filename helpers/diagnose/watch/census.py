@@ -149,7 +149,7 @@ class Census:
 
 def walk(nodes: Iterable[Any], most: int = 200_000) -> Iterator[Any]:
     """The graph nodes behind these, themselves included."""
-    seen = set()
+    seen: set[Any] = set()
     waiting = list(nodes)
     while waiting and len(seen) < most:
         node = waiting.pop()

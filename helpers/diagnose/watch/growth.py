@@ -181,7 +181,9 @@ class Growth:
 
     def _graph_findings(self, graphs: dict[Pile, Holder | None]) -> list[Finding]:
         size = sum(self.rates.get(pile.site.tensors, 0) for pile in graphs)
-        held = {holder.name: (pile, holder) for pile, holder in graphs.items() if holder}
+        held: dict[str, tuple[Pile, Holder | None]] = {
+            holder.name: (pile, holder) for pile, holder in graphs.items() if holder
+        }
         last = next(reversed(graphs))
         if self.in_grad and not held:
             message = (

@@ -31,7 +31,8 @@ class Variables:
         frames = own_frames()
         scopes = [(frame.f_code.co_name, _locals(frame)) for frame in frames]
         scopes += [(frame.f_globals.get("__name__", ""), frame.f_globals) for frame in frames]
-        for scope, variables in [*scopes, ("watch", {"model": model})]:
+        scopes.append(("watch", {"model": model}))
+        for scope, variables in scopes:
             for name, value in list(variables.items()):
                 if not _MACHINERY.match(name) and roots.setdefault(name, value) is not value:
                     roots.setdefault(f"{scope}.{name}", value)

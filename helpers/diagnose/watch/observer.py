@@ -115,7 +115,8 @@ class _Observer(TorchFunctionMode):
             if getattr(func.__self__, "__name__", "") == "grad" and args[1] is not None:
                 self.gradients.assigned(args[0])
             return
-        census, source = self.census, args[0] if args else None
+        census = self.census
+        source: Any = args[0] if args else None
         if made and made[0].requires_grad and not census.in_backward:
             if self.passes < _MOST_PASSES:
                 self.note_parameters(args, made[0])

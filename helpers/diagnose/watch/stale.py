@@ -135,7 +135,8 @@ class Stale:
     def _identify(self, crossing: Crossing, site: Site) -> tuple[str, Line | None]:
         """The tensor's variable and line. A variable that has moved on holds a later tensor of its kind."""
         tag = self.census.node_tag(crossing.node)
-        shape, ranked = output_shape(*crossing), []
+        shape = output_shape(*crossing)
+        ranked: list[tuple[tuple[bool, ...], int, str]] = []
         for place, tensor in Variables(self.model).tensors:
             node, other = tensor.grad_fn, self.census.node_tag(tensor.grad_fn)
             alike = tag and other and other.pile is tag.pile and type(node) is type(crossing.node)
