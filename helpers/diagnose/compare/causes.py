@@ -92,12 +92,12 @@ def _reductions(ours: Run, theirs: Run) -> Cause | None:
     scalings = next((call.scalings for call in ours.record.backwards if call.scalings), [])
     if found.reduction == "sum":
         divisor = 1 / math.prod(scaling.factor for scaling in scalings)
-        if math.isclose(divisor, wanted.count, rel_tol=1e-4):
+        if math.isclose(divisor, wanted.divisor, rel_tol=1e-4):
             return None
         done = f"divided by {divisor:g}" if divisor != 1 else "never divided"
-        text += f" The mean is over {wanted.count:g} {wanted.counted}, but the sum is {done}."
+        text += f" The mean is over {wanted.divisor:g} {wanted.counted}, but the sum is {done}."
         return Cause(
-            text, f"Divide the sum by {wanted.count:g}.", scalings[-1].line if scalings else found.line
+            text, f"Divide the sum by {wanted.divisor:g}.", scalings[-1].line if scalings else found.line
         )
     return Cause(text, "Use the same reduction in both.", found.line)
 
@@ -185,7 +185,7 @@ def of_absence(ours: Run, theirs: Run, missing: list[str]) -> Cause:
 
 
 def of_infinity(ours: Run, theirs: Run) -> Cause:
-    if empty := [loss for loss in ours.record.losses if loss.reduction == "mean" and not loss.count]:
+    if empty := [loss for loss in ours.record.losses if loss.reduction == "mean" and not loss.divisor]:
         return Cause("A micro-batch has no target to count, so its mean is 0/0.", _BY_TOTAL, empty[0].line)
     text = "Something overflows, or is divided by zero, such as a micro-batch's count of real tokens."
     return Cause(text, f"{_BY_TOTAL} In float16, use a GradScaler or bfloat16.", ours.line)
@@ -274,7 +274,7 @@ def _of_counts(ours: Run, effect: str) -> Cause | None:
     )
     for line in dict.fromkeys(loss.line for loss in means):
         calls = [loss for loss in means if loss.line == line]
-        counts = [loss.count for loss in calls]
+        counts = [loss.divisor for loss in calls]
         counted = max((loss.counted for loss in calls), key=len)
         if len(set(counts)) > 1 and (counted not in ("targets", "values") or len(set(sizes)) < 2):
             text = f"Each micro-batch takes a mean over its own {counted}, which come to {_numbers(counts)}."

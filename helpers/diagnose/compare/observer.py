@@ -26,12 +26,12 @@ _PRODUCTS = {"mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"}
 
 
 class Loss(NamedTuple):
-    """A call of one of PyTorch's loss functions. `count` is what a mean divides by."""
+    """A call of one of PyTorch's loss functions. `divisor` is what a mean divides by."""
 
     line: Line | None
     name: str
     reduction: str
-    count: float
+    divisor: float
     counted: str
 
 

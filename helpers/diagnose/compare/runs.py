@@ -99,11 +99,11 @@ def nudged(size: float) -> Experiment:
 
 @contextmanager
 def dropout_off(model: nn.Module) -> Iterator[None]:
-    attend = functional.scaled_dot_product_attention
+    attend: Callable[..., Tensor] = functional.scaled_dot_product_attention
 
     def attention(*args: Any, **kwargs: Any) -> Tensor:
         if len(args) > 4:
-            return attend(*args[:4], 0.0, *args[5:], **kwargs)  # type: ignore[misc]
+            return attend(*args[:4], 0.0, *args[5:], **kwargs)
         return attend(*args, **{**kwargs, "dropout_p": 0.0})
 
     def keep_all(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -33,7 +33,7 @@ def _repeated(module: nn.Module) -> list[nn.Module]:
 def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
     repeated = _repeated(module)
     for part in _parts(module):
-        if part in repeated and not _is_stage(part):
+        if part in repeated and (not _is_stage(part) or _is_one_unit(part)):
             yield part
             continue
         inner = list(_blocks_in(part))
@@ -50,6 +50,12 @@ def _is_stage(module: nn.Module) -> bool:
         return True
     rows = [row for row in (module, *module.children()) if isinstance(row, _LISTS)]
     return 3 * sum(_weights(block) for row in rows for block in _repeated(row)) > 2 * _weights(module)
+
+
+def _is_one_unit(module: nn.Module) -> bool:
+    """Whether its smaller blocks are each one convolution or linear layer, with norm and activation."""
+    matrices = (sum(weight.dim() > 1 for weight in block.parameters()) for block in _blocks_in(module))
+    return not isinstance(module, _LISTS) and max(matrices, default=0) < 2
 
 
 def _weights(module: nn.Module) -> int:

@@ -75,12 +75,16 @@ class Forecast:
         self.freed: dict[Block, int] = {}
         marks: dict[Call, list[int]] = defaultdict(list)
         calls = iter(bookmarks.calls)
-        for _, size, block in trace._measured.changes:
+        backward = next((phase.start for phase in trace.phases if phase.name == "backward"), 0.0)
+        self.turn = 0  # the moment at which backward begins
+        self.shared: list[tuple[int, int, int]] = []
+        for seconds, size, block in trace._measured.changes:
             if block.module == Bookmarks.__name__:
                 if size > 0:
                     marks[next(calls)].append(len(self.made))
             elif size > 0:
                 self.made.append(block)
+                self.turn += seconds < backward
             else:
                 self.freed[block] = len(self.made)
         self.curve = self._curve([(t, self._end(t), block.size) for t, block in enumerate(self.made)])
@@ -88,10 +92,12 @@ class Forecast:
         for (name, number), times in marks.items():
             spans[name] += self._without_checkpoint(times, facts[name], number)
         self.changes = {name: self._curve(spans[name]) for name in facts}
+        self.unshared = self.curve + self._curve(self.shared)  # once no checkpoint holds shared arguments
 
     def peak(self, plain: Collection[str]) -> int:
         """The total peak, when these blocks are not checkpointed and all others are."""
-        return int(sum((self.changes[name] for name in plain), self.curve).max(initial=0))
+        base = self.unshared if len(plain) == len(self.changes) else self.curve
+        return int(sum((self.changes[name] for name in plain), base).max(initial=0))
 
     def _end(self, time: int) -> int:
         return self.freed.get(self.made[time], len(self.made))
@@ -109,7 +115,8 @@ class Forecast:
     ) -> Iterator[tuple[int, int, int]]:
         """Spans of (start, end, bytes) to add to the curve for one call of a block."""
         (prepare, start, end), *replays = zip(times[::3], times[1::3], times[2::3], strict=False)
-        gone, needed = list(range(prepare, start)), {}
+        gone = list(range(prepare, start))
+        needed: dict[int, int] = {}
         last_use = end
         for again, restart, stop in replays:
             gone += range(again, stop)
@@ -130,7 +137,9 @@ class Forecast:
         for time, until in needed.items():
             yield self._end(time), until, self.made[time].size
         if number < len(facts.spare_inputs):
-            yield end, last_use, -facts.spare_inputs[number]
+            own, shared = facts.spare_inputs[number]
+            self.shared.append((self.turn, last_use, -shared))
+            yield end, last_use, -own
 
     def _twins(self, forward: range, replay: range) -> dict[int, int]:
         """For each allocation of the replay, the same one in the forward pass."""

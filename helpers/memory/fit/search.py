@@ -1,10 +1,12 @@
 """Chooses the blocks that can do without a checkpoint. Each function returns such a set of names."""
 
 from collections.abc import Iterable
+from itertools import combinations
 
 from .forecast import Forecast
 
 Names = frozenset[str]
+_FEW = 10  # with up to this many blocks, every plan is considered
 
 
 def least_memory(forecast: Forecast) -> Names:
@@ -23,7 +25,7 @@ def least_memory(forecast: Forecast) -> Names:
 
 
 def least_work(forecast: Forecast, work: dict[str, int], budget: int, start: Names) -> Names:
-    """Spares as much recomputation as the budget allows. Greedy, in a few orders, then improved by swaps."""
+    """Spares as much recomputation as the budget allows. Many blocks are searched greedily, with swaps."""
     if forecast.peak(work) <= budget:
         return frozenset(work)
     late_first = list(reversed(work))
@@ -40,7 +42,11 @@ def least_work(forecast: Forecast, work: dict[str, int], budget: int, start: Nam
                 plain, curve = plain | {name}, grown
         return plain
 
-    orders = late_first, thrifty, sorted(late_first, key=lambda name: -work[name])
+    if len(work) <= _FEW:
+        plans = [frozenset(names) for count in range(len(work)) for names in combinations(late_first, count)]
+        return next(p for p in sorted(plans, key=spared, reverse=True) if forecast.peak(p) <= budget)
+    # The last block goes first: its checkpoint saves nothing, since backward replays it at once.
+    orders = [late_first, thrifty, *([late_first[0], name, *thrifty] for name in late_first)]
     best = max((filled(start, order) for order in orders), key=spared)
     while True:
         swaps = [filled(best - {out}, [n for n in thrifty if n != out]) for out in late_first if out in best]

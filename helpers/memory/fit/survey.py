@@ -3,7 +3,6 @@
 import inspect
 import random
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -33,7 +32,9 @@ class Facts:
     careful: bool = False
     obstacle: str = ""  # why it must not be checkpointed
     overwritten: dict[int | str, int] = field(default_factory=dict)  # argument -> bytes
-    spare_inputs: list[int] = field(default_factory=list)  # for each call, bytes that only a checkpoint keeps
+    # For each call, bytes of its arguments that only checkpoints keep: its own, and those that it is the
+    # first of several blocks to receive, such as a mask.
+    spare_inputs: list[tuple[int, int]] = field(default_factory=list)
     has_cache: bool = False
 
     @property
@@ -86,7 +87,7 @@ class _Surveyor:
         self.running.append((facts, _python_state(block), [buffer.clone() for buffer in block.buffers()]))
         if torch.is_grad_enabled():
             inputs = [(key, tensor) for key, value in arguments.items() for tensor in _tensors(value)]
-            self.calls.append((facts, [(k, t.detach(), version_of(t), not t.is_leaf) for k, t in inputs]))
+            self.calls.append((facts, [(k, t.detach(), version_of(t), t is arguments[k]) for k, t in inputs]))
             facts.has_cache |= any(hasattr(value, "get_seq_length") for value in arguments.values())
             facts.careful |= (
                 not all(map(_is_constant, arguments.values()))
@@ -140,27 +141,39 @@ class _Surveyor:
         pass
 
     def finish(self) -> None:
-        uses = Counter(
-            id(s) for _, inputs in self.calls for _, tensor, *_ in inputs for s in storages(tensor)
-        )
+        receivers = self.note_inputs()
+        self.calls.clear()  # so an input that is still alive is kept by someone else
+        for storage, size, calls in receivers:
+            if storage() is None:
+                facts, number, direct = calls[0]
+                own, shared = facts.spare_inputs[number]
+                alone = direct and len(calls) == 1
+                facts.spare_inputs[number] = (own + size, shared) if alone else (own, shared + size)
+
+    def note_inputs(self) -> list[tuple[Callable[[], object], int, list[tuple[Facts, int, bool]]]]:
+        """Each input's storage that no operation saves, with its size and the calls that receive it."""
+        unsaved: dict[int, Any] = {}
         for facts, inputs in self.calls:
-            spare = 0
-            for key, tensor, version, computed in inputs:
+            for key, tensor, version, direct in inputs:
                 if version_of(tensor) != version:
                     facts.overwritten[key] = tensor.numel() * tensor.element_size()
-                elif computed:
-                    unsaved = [s for s in storages(tensor) if id(s) not in self.saved and uses[id(s)] == 1]
-                    spare += sum(storage.nbytes() for storage in unsaved)
-            facts.spare_inputs.append(spare)
-        self.calls.clear()
+                    continue
+                for storage in storages(tensor):
+                    if id(storage) not in self.saved:
+                        entry = unsaved.setdefault(id(storage), (weakref.ref(storage), storage.nbytes(), []))
+                        entry[2].append((facts, len(facts.spare_inputs), direct))
+            facts.spare_inputs.append((0, 0))
+        return list(unsaved.values())
 
 
-def _tensors(value: object) -> list[Tensor]:
+def _tensors(value: object, depth: int = 6) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
     if isinstance(value, Mapping | list | tuple):
-        return [
-            t for item in (value.values() if isinstance(value, Mapping) else value) for t in _tensors(item)
-        ]
-    return [value] if isinstance(value, Tensor) else []
+        items = value.values() if isinstance(value, Mapping) else value
+    else:
+        items = [] if callable(value) else list(getattr(value, "__dict__", {}).values())
+    return [tensor for item in items for tensor in _tensors(item, depth - 1)] if depth else []
 
 
 def _equal(before: Tensor, now: Tensor) -> bool:
