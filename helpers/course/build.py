@@ -18,7 +18,8 @@ from nbformat import NotebookNode
 from PIL import Image
 
 from ..data import load_cifar10
-from .editions import fold_answers
+from . import setup_cell
+from .editions import fold_answers, has_tag
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = sorted((ROOT / "lessons").glob("[0-9]*.py"))
@@ -26,14 +27,27 @@ _KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 _PANEL_WIDTH = 900
 
 
+def refresh_setup_cells(sources: list[Path]) -> None:
+    """Insert or renew each source's set-up cell. A new lesson takes the link that those beside it have."""
+    for source in sources:
+        text = source.read_text(encoding="utf-8")
+        others = [other.read_text(encoding="utf-8") for other in sorted(source.parent.glob("[0-9]*.py"))]
+        link = next(filter(None, map(setup_cell.find_link, [text, *others])), None)
+        if (fresh := setup_cell.refresh_source(text, source.stem, link)) != text:
+            source.write_text(fresh, encoding="utf-8", newline="\n")
+
+
 def read_lesson(source: Path) -> NotebookNode:
     """The learner's notebook for a source, not yet executed."""
     notebook = jupytext.read(source, fmt="py:percent")
     notebook.metadata = nbformat.from_dict({"kernelspec": _KERNEL, "language_info": {"name": "python"}})
     notebook.nbformat_minor = 5
-    for number, cell in enumerate(notebook.cells):
+    for number, cell in enumerate(cell for cell in notebook.cells if not has_tag(cell, setup_cell.TAG)):
         cell.metadata = nbformat.from_dict({"tags": cell.metadata.tags} if "tags" in cell.metadata else {})
         cell.id = sha256(f"{source.stem} {number}".encode()).hexdigest()[:8]
+    for cell in notebook.cells:
+        if has_tag(cell, setup_cell.TAG):
+            cell.id, cell.metadata = setup_cell.TAG, nbformat.from_dict(setup_cell.METADATA)
     return fold_answers(notebook)
 
 
@@ -93,10 +107,15 @@ def build(source: Path, folder: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m helpers.course.build", description=__doc__)
     parser.add_argument("lessons", nargs="*", help="how the lessons' names begin (default: all)")
-    wanted = tuple(parser.parse_args().lessons) or ("",)
+    parser.add_argument("--sources-only", action="store_true", help="renew the set-up cells, and run nothing")
+    arguments = parser.parse_args()
+    wanted = tuple(arguments.lessons) or ("",)
     sources = [source for source in SOURCES if source.name.startswith(wanted)]
     if not sources:
         parser.error(f"no lesson begins like that; there are: {', '.join(s.stem for s in SOURCES)}")
+    refresh_setup_cells(sources)
+    if arguments.sources_only:
+        return
     if load_cifar10().source != "cifar10":
         parser.error("the committed notebooks show real CIFAR-10. Set CLINIC_DATA to a folder that has it.")
     for source in sources:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from importlib.util import find_spec
 
 from . import lab
 from .errors import CommandError
@@ -17,6 +18,28 @@ def _data(arguments: argparse.Namespace) -> None:
     from . import fetch
 
     fetch.run()
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    _require("nbconvert" if arguments.edition == "html" else "nbformat")
+    from . import export
+
+    return export.run(arguments.edition, arguments.folder)
+
+
+def _link(arguments: argparse.Namespace) -> None:
+    _require("nbformat")
+    from . import link
+
+    link.run(arguments.repository, arguments.ref)
+
+
+def _require(library: str) -> None:
+    """For a library of the `lab` extra."""
+    if not find_spec(library):
+        raise CommandError(
+            f'This command needs {library}. Install it with:\n  "{sys.executable}" -m pip install {library}'
+        )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,6 +67,30 @@ def _parser() -> argparse.ArgumentParser:
         help="download CIFAR-10 ahead of time",
         description="Download CIFAR-10 ahead of time. CLINIC_DATA names the folder.",
     ).set_defaults(run=_data)
+
+    export = commands.add_parser(
+        "export",
+        help="write an edition of the course to a folder",
+        description="Write an edition of the course. Files that you have changed are never overwritten.",
+    )
+    export.add_argument(
+        "edition",
+        choices=["learner", "solutions", "colab", "html"],
+        help="the notebooks as they are; with the exercises solved; with the course inside them, "
+        "for Colab; or as pages to read",
+    )
+    export.add_argument("folder", metavar="FOLDER", help="where to write it")
+    export.set_defaults(run=_export)
+
+    link = commands.add_parser(
+        "link",
+        help="point the Colab badges and set-up cells at a GitHub repository",
+        description="In a checkout, point the Colab badges and the set-up cells at a GitHub repository. "
+        "This rewrites lessons/, notebooks/ and README.md, and can be run again.",
+    )
+    link.add_argument("repository", metavar="OWNER/REPO", help="as in the repository's address")
+    link.add_argument("--ref", default="main", help="a branch, a tag or a commit (default: main)")
+    link.set_defaults(run=_link)
     return parser
 
 

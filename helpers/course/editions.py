@@ -4,12 +4,31 @@ An exercise is three cells, tagged "exercise" (the stub), "hint" and "solution".
 """
 
 from copy import deepcopy
+from pathlib import Path
 
+import nbformat
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell
 
+from .errors import CommandError
+
 _OPEN, _CLOSE = "<details>\n<summary><b>{}</b></summary>\n\n", "\n\n</details>"
 _OPEN_CODE, _CLOSE_CODE = _OPEN.format("Solution") + "```python\n", "\n```" + _CLOSE
+
+
+def read_notebook(path: Path) -> NotebookNode:
+    try:
+        return nbformat.read(path, as_version=4)
+    except (OSError, ValueError, nbformat.ValidationError) as error:
+        raise CommandError(
+            f"{path} cannot be read as a notebook. "
+            "In a checkout, restore it with git; otherwise install the course again."
+        ) from error
+
+
+def title(notebook: NotebookNode) -> str:
+    """The heading with which a lesson opens."""
+    return notebook.cells[0].source.partition("\n")[0].removeprefix("# ")
 
 
 def has_tag(cell: NotebookNode, tag: str) -> bool:

@@ -1,0 +1,74 @@
+"""`autograd-clinic export`: write an edition. Each is made from the notebooks, so a wheel is enough."""
+
+import json
+import os
+from pathlib import Path
+
+import nbformat
+
+from . import colab, copies
+from .copies import Status
+from .editions import read_notebook, with_solutions
+from .errors import CommandError
+
+_NEXT = {
+    "learner": "Open them in JupyterLab, with a kernel that has the course.",
+    "solutions": "Each solution stands in place of its exercise. Run All shows the checks passing.",
+    "colab": "Upload one to Colab (File > Upload notebook), and run its first cell.",
+    "html": "Open index.html in a browser.",
+}
+
+
+def run(edition: str, name: str) -> int:
+    """Write the edition, and return 1 if a changed file stood in the way of a part of it."""
+    folder, originals = Path(os.path.expanduser(name)).resolve(), copies.find_notebooks()
+    if folder.exists() and folder.samefile(originals):
+        raise CommandError(f"{folder} holds the course's originals. Name another folder.")
+    files = _files(edition, sorted(originals.glob("*.ipynb")))
+    try:
+        statuses = _deliver(files, folder)
+    except OSError as error:
+        raise CommandError(
+            f"Cannot write to {folder}: {error}. Name a folder that you can write to."
+        ) from error
+
+    kept = 0
+    for file, status in statuses.items():
+        if status is Status.REFRESHED:
+            print(f"Replaced {file}, which you had not changed.")
+        elif status not in (Status.COPIED, Status.CURRENT):
+            print(f"Kept your {file}, which differs. To get the course's, rename yours and export again.")
+            kept += 1
+    count = f"{len(files) - kept} of {len(files)}" if kept else len(files)
+    print(f"The {edition} edition is in {folder} ({count} files).\n{_NEXT[edition]}")
+    return 1 if kept else 0
+
+
+def _files(edition: str, originals: list[Path]) -> dict[str, bytes]:
+    if edition == "learner":
+        return {path.name: path.read_bytes() for path in originals}
+    notebooks = {path.stem: read_notebook(path) for path in originals}
+    if edition == "html":
+        from .reading import pages
+
+        return {name: page.encode() for name, page in pages(notebooks).items()}
+    files = {}
+    for lesson, notebook in notebooks.items():
+        made = colab.with_course(notebook, lesson) if edition == "colab" else with_solutions(notebook)
+        files[f"{lesson}.ipynb"] = f"{nbformat.writes(made)}\n".encode()
+    return files
+
+
+def _deliver(files: dict[str, bytes], folder: Path) -> dict[str, Status]:
+    """Write by the rule that `lab` follows, and with its record: replace only what is as we left it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    hashes, statuses = copies._read_record(folder), {}
+    for name, content in files.items():
+        status = statuses[name] = copies._status(folder / name, copies._hash(content), hashes.get(name))
+        if status in (Status.COPIED, Status.REFRESHED):
+            copies._write(folder / name, content)
+        if status in (Status.COPIED, Status.REFRESHED, Status.CURRENT):
+            hashes[name] = copies._hash(content)
+    record = {"version": copies.RECORD_VERSION, "notebooks": hashes}
+    copies._write(folder / copies.RECORD, json.dumps(record, indent=2).encode() + b"\n")
+    return statuses
