@@ -81,6 +81,13 @@ def running_total(model, **options):
         total.backward(**options)
 
 
+def overwriting(model):
+    for xs, ys in zip(X.chunk(4), Y.chunk(4), strict=True):
+        parts = torch.autograd.grad(F.cross_entropy(model(xs), ys) / 4, list(model.parameters()))
+        for parameter, part in zip(model.parameters(), parts, strict=True):
+            parameter.grad = part
+
+
 def halve(model):
     for parameter in model.parameters():
         parameter.grad.data.mul_(0.5)
@@ -119,6 +126,7 @@ def head_on(features):
         (pieces(after=lambda m: torch.optim.SGD(m.parameters(), 0.1).step()), "wrong-gradient", "optimizer"),
         (pieces(0), "wrong-gradient", "NaN or infinite"),
         (lambda m: running_total(m, retain_graph=True), "wrong-gradient", "from 1 to 4 times"),
+        (overwriting, "wrong-gradient", "not added up"),
         (running_total, "step-fails", "a second time"),
         (lambda m: F.cross_entropy(m(X), Y), "missing-gradient", "never calls backward"),
         (pieces(after=lambda m: m.zero_grad()), "missing-gradient", "cleared after the last"),

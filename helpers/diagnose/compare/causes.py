@@ -227,6 +227,9 @@ def of_direction(ours: Run, theirs: Run, tolerance: float) -> Cause:
     if detached := [line for line in ours.record.detached if line not in theirs.record.detached]:
         text = "This `detach()` cuts a path that the reference's gradient takes."
         return Cause(text, "Remove it, or make the same cut in the reference.", detached[0])
+    if even and not ours.record.backwards:
+        text = "Each sample's gradient is right, but the parts are not added up as they go into `.grad`."
+        return Cause(text, "Add each part to `.grad`, or let `backward()` do so.", ours.line)
     if even:
         text = (
             "Each sample's output and its gradient match the reference's. So likely a term that does not "
@@ -284,7 +287,10 @@ def _of_counts(ours: Run, effect: str) -> Cause | None:
         scalings = ours.record.backwards[-1].scalings if ours.record.backwards else []
         return Cause(text + effect, _BY_TOTAL, scalings[-1].line if scalings else ours.line)
     if effect:
-        text = "The micro-batches weigh differently, as when each loss is divided by its own count of tokens."
+        text = (
+            "The micro-batches weigh differently, as when each loss is divided by its own count of tokens, "
+            "or is a root or a logarithm of its mean."
+        )
         scalings = ours.record.backwards[0].scalings if ours.record.backwards else []
         return Cause(text + effect, _BY_TOTAL, scalings[0].line if scalings else ours.line)
     return None
