@@ -93,14 +93,6 @@ class _Observer(TorchFunctionMode):
         if name in _MAKE_NOTHING and not self.gradients.tracing:
             return result
         if isinstance(result, Tensor):
-            if (
-                _ENDS < self.position < self.skip_until
-                and result.requires_grad
-                and args
-                and result is not args[0]
-            ):
-                self.position += 1
-                return result
             made: Any = (result,)
         elif isinstance(result, tuple) and result and isinstance(result[0], Tensor):
             made = [item for item in result if isinstance(item, Tensor)]
@@ -129,6 +121,8 @@ class _Observer(TorchFunctionMode):
             if self.passes < _MOST_PASSES:
                 self.note_parameters(args, made[0])
             self.position += 1
+            if _ENDS < self.position < self.skip_until and made[0] is not source:
+                return
         site = self.sites.here(3)
         if self.gradients.tracing and not census.in_backward:
             self.gradients.trace(name, args, kwargs, result, site)
@@ -182,7 +176,7 @@ class _Observer(TorchFunctionMode):
     def backward(self, backward: Backward, run: Callable[[], Any]) -> Any:
         if self.census.in_backward or threading.get_ident() != self.thread:
             return run()
-        site, self.skip_until = self.sites.here(), 0
+        site = self.sites.here()
 
         def observed() -> Any:
             """PyTorch has set the mode aside for this call, but hooks may keep tensors during it."""
