@@ -803,8 +803,8 @@ kit.check_encoder_forward(encoder_forward)
 # %% [markdown]
 # ## 7. What `use_reentrant=False` does not cure
 #
-# In either mode, a replay really runs your code again, side effects included. PyTorch restores the random
-# state first, so dropout drops the same units. It restores nothing else.
+# In either mode, a replay really runs your code again, side effects included. PyTorch restores its own
+# random state first, so dropout drops the same units. It restores nothing else, not even Python's `random`.
 #
 # BatchNorm has a side effect: each forward pass in training moves its running statistics, which are
 # **buffers** (tensors that a module stores but does not learn). That is why this lesson's models use

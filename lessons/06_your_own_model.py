@@ -21,10 +21,38 @@
 # | What goes wrong as the loop goes on? | `watch` | your loop, unchanged |
 # | What should I checkpoint to fit? | `fit_memory` | the function for `audit`, and a budget |
 
+# %% tags=["setup"]
+# @title Set-up: run this cell first. It installs the course on Colab, and nothing anywhere else.
+def set_up(course):
+    import importlib.util
+    import subprocess
+    import sys
+
+    class SetUpError(Exception):
+        def _render_traceback_(self):  # show the message alone
+            return str(self).splitlines()
+
+    if not importlib.util.find_spec("autograd_clinic"):
+        if "google.colab" not in sys.modules:
+            raise SetUpError("This kernel lacks the course. Open the notebook with `python start.py`.")
+        if not course:
+            raise SetUpError("On Colab, use a notebook written by `autograd-clinic export colab FOLDER`.")
+        print("Installing the course...", flush=True)
+        command = [sys.executable, "-m", "pip", "install", "--no-deps", course]
+        if (pip := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise SetUpError(f"{pip.stderr}\nCould not install the course from {course}")
+        importlib.invalidate_caches()
+    if problem := importlib.import_module("autograd_clinic.course.set_up").finish():
+        raise SetUpError(problem)
+
+
+set_up(course=None)  # fmt: skip
+
 # %%
 import random
 
 import torch
+from IPython.display import display
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import clip_grad_norm_
@@ -39,8 +67,8 @@ device = kit.prepare()
 #
 # All three programs use the small transformer and the word task of lesson 1.
 #
-# *"I added a regulariser that scales each layer's contribution at random, and checkpointed the layers. The
-# loss is the same as without checkpoints, to the last digit. But training ends a little worse."*
+# **The symptom.** A regulariser scales each layer's input at random, and the layers are checkpointed. The loss
+# is the same as without checkpoints, to the last digit. The gradients are not.
 
 # %%
 encoder = kit.Encoder().to(device)
@@ -48,7 +76,7 @@ ids, labels = kit.sentiment_batch(64, seed=0, device=device)
 
 
 def shaken(layer, words):
-    return torch.lerp(words, layer(words), random.uniform(0.2, 1.0))
+    return layer(words * random.uniform(0.5, 1.5))
 
 
 def first_patient(model, ids):
@@ -66,7 +94,7 @@ def first_patient(model, ids):
 draw_graph(cross_entropy(first_patient(encoder, ids), labels), encoder)
 
 # %% [markdown]
-# The complaint compares training with checkpoints and without. That is `audit`'s job. It runs your step as
+# The symptom compares training with checkpoints and without. That is `audit`'s job. It runs your step as
 # written, then again with every checkpoint turned into a plain call, from the same weights and seeds.
 
 # %%
@@ -93,17 +121,14 @@ def first_mended(model, ids):
 kit.check_first_patient(first_mended)
 
 # %% [markdown] tags=["hint"]
-# A checkpoint keeps its arguments, and gives the same ones to the replay.
+# A checkpoint keeps its arguments, and gives the same ones to the replay. So draw the number outside it.
 
 
 # %% tags=["solution"]
 def first_mended(model, ids):
-    def blend(layer, words, share):
-        return torch.lerp(words, layer(words), share)
-
     words = model.body.embedding(ids)
     for layer in model.body.layers:
-        words = checkpoint(blend, layer, words, random.uniform(0.2, 1.0), use_reentrant=False)
+        words = checkpoint(layer, words * random.uniform(0.5, 1.5), use_reentrant=False)
     return model.head(words.mean(1))
 
 
@@ -112,8 +137,8 @@ kit.check_first_patient(first_mended)
 # %% [markdown]
 # ## 2. The second patient
 #
-# *"My batch of 64 no longer fits, so I split it into four and accumulate. I remembered to divide by four.
-# The curves still do not match my old runs."*
+# **The symptom.** A batch of 64 is split into four micro-batches, and each loss is duly divided by four. The
+# curves still do not match the old runs.
 
 
 # %%
@@ -169,8 +194,8 @@ kit.check_second_patient(second_mended)
 # %% [markdown]
 # ## 3. The third patient
 #
-# *"Training is fine for a while, and then runs out of memory. All that I added was a running average of the
-# model's confidence, for the log."*
+# **The symptom.** Training is fine for a while, and then runs out of memory. The only recent change is a running
+# average of the model's confidence, for the log.
 
 
 # %%
@@ -188,8 +213,7 @@ def third_patient(model, batches):
 batches = [kit.sentiment_batch(8, seed=seed, device=device) for seed in range(12)]
 
 # %% [markdown]
-# **Predict.** One step of this loop is correct, so `audit` and `compare` would pass it. What will twelve steps
-# look like?
+# **Predict.** Each step of this loop computes the right gradients. What will the memory of twelve steps look like?
 
 # %%
 with track_memory(encoder) as trace:
@@ -197,7 +221,7 @@ with track_memory(encoder) as trace:
 kit.plot_memory(trace, "Does memory return to where it started?")
 
 # %% [markdown]
-# A staircase: something outlives each step. `watch` goes around the loop, and finds out what.
+# It climbs: something outlives each step. `watch` goes around the loop, and finds out what.
 
 # %%
 with watch(encoder) as report:
@@ -316,15 +340,19 @@ plan
 # %%
 if plan is not None:
     plan.apply()
-with track_memory(model, optimizer) as after:
-    train_step()
-
-kit.plot_memory({"before": before, "with the plan": after}, "Does it fit?", against=("budget", budget))
-
-# %%
-audit(model, step)
+    try:
+        with track_memory(model, optimizer) as after:
+            train_step()
+        report = audit(model, step)
+    finally:
+        plan.undo()  # so that the cells above still measure your model as you wrote it
+    display(kit.plot_memory({"before": before, "planned": after}, "Does it fit?", against=("budget", budget)))
+    display(report)
 
 # %% [markdown]
+# In your own script, call `plan.apply()` and leave it on. Or copy the plan's plain PyTorch, which needs nothing
+# from this course.
+#
 # ### Watch
 #
 # Put your real loop in here, with its data loading, logging and validation. Those are where leaks live. Twenty
@@ -341,15 +369,10 @@ kit.plot_curves("Can the model learn its one batch?", {"training loss": {"your m
 # %% [markdown]
 # ### Play
 #
-# `plan.undo()` takes the checkpoints out again. To keep them, copy the plan's plain PyTorch into your own code,
-# which then needs nothing from this course.
-#
 # The panel plans for your model at other budgets. How low can you go, and how many more blocks does each step
 # down cost?
 
 # %%
-if plan is not None:
-    plan.undo()
 kit.budget_panel(model, step, optimizer)
 
 # %% [markdown]

@@ -13,7 +13,7 @@ from helpers import kit
 
 def shaken(draw, checkpoints=True):
     def blend(layer, words):
-        return torch.lerp(words, layer(words), draw())
+        return layer(words * (0.5 + draw()))
 
     def forward(model, ids):
         words = model.body.embedding(ids)

@@ -17,7 +17,7 @@ from .panel import Panel, Progress, View
 
 
 def budget_panel(model: nn.Module, step: Callable[[], Tensor], optimizer: Optimizer | None = None) -> Panel:
-    """Plans for a share of the step's present peak, and shows the planned step. The model is left as it is."""
+    """Plans for a share of the step's present peak, and shows the planned step. It changes nothing."""
 
     def measure() -> Trace:
         state = None if optimizer is None else deepcopy(optimizer.state_dict())
