@@ -101,8 +101,17 @@ def test_too_few_steps_are_unchecked():
     model = nn.Linear(4, 4)
     with watch(model) as report:
         assert not report.ok
-        train(model, 3)
-    assert not report.findings and "3 steps" in report.unchecked[0]
+        train(model, 2)
+    assert not report.findings and "2 steps" in report.unchecked[0]
+
+
+@pytest.mark.parametrize("steps", range(3, 9))
+def test_a_short_loop_passes_only_if_nothing_piles_up(steps):
+    model = nn.Linear(4, 4)
+    for kept in None, []:
+        with watch(model) as report:
+            train(model, steps, kept)
+        assert report.ok == (kept is None), report
 
 
 def test_unused_parameters_are_named():

@@ -109,6 +109,9 @@ class Gradients:
             handle.remove()
         self.sources = WeakIdKeyDictionary()
 
+    def all_served(self) -> bool:
+        return all(index in self.served or not p.requires_grad for index, p in self.waiting.items())
+
     def findings(self, least_steps: int) -> list[Finding]:
         """A cut on the way to the loss is proof at once. Other parameters may not have had their turn."""
         present = {id(parameter) for parameter in self.model.parameters()}

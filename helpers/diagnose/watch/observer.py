@@ -24,6 +24,7 @@ from .sites import Site, Sites
 from .stale import Stale
 
 LEAST_STEPS = 8
+_LEAST_LEVEL_STEPS = 3  # enough where nothing at all outlives the next step
 _MOST_PASSES = 64  # forward passes between two steps that are told apart
 _ENDS = 100  # operations at each end of a forward pass that are always followed
 _MAKE_NOTHING = frozenset(
@@ -236,7 +237,8 @@ class _Observer(TorchFunctionMode):
         report.findings += self.gradients.findings(LEAST_STEPS)
         report.unchecked.clear()
         count = f"{steps} step{'s' * (steps != 1)}"
-        if steps >= LEAST_STEPS:
+        level = all(pile.record <= 2 for pile in self.census.piles) and self.gradients.all_served()
+        if steps >= (_LEAST_LEVEL_STEPS if level else LEAST_STEPS):
             report.notes.append(f"Watched {count}.")
         else:
             report.unchecked.append(
