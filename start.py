@@ -1,7 +1,11 @@
 """Install Autograd Clinic into .venv, then open it or test it.
 
-    python start.py [--cpu] [JupyterLab options]    open your copies of the notebooks
-    python start.py test [--cpu] [pytest options]   run the linter, the type checker and the tests
+    python start.py [JupyterLab options]    open your copies of the notebooks
+    python start.py doctor                  check this machine
+    python start.py data                    download CIFAR-10 ahead of time
+    python start.py pack FOLDER             write the course, its wheels and its data, for use with no network
+    python start.py test [pytest options]   run the linter, the type checker and the tests
+    python start.py test --torch VERSION    the same with another PyTorch, such as 2.11 or newest
 
 --cpu takes PyTorch's CPU build, which spares Linux users several gigabytes of CUDA libraries.
 """
@@ -14,6 +18,7 @@ import importlib.util
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -23,11 +28,24 @@ PYTHONS = ("3.11", "3.12", "3.13", "3.14")  # those that the course and the pinn
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 ROOT = Path(__file__).resolve().parent
-VENV = ROOT / ".venv"
-BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
-PYTHON = str(BIN / ("python.exe" if os.name == "nt" else "python"))
-STATE = VENV / "autograd-clinic.json"  # what is installed
-OURS = VENV / "made-by-start.py.txt"  # present only in a .venv that this script made, and so may remake
+WHEELS = ROOT / "wheels"  # in a packed course: the only place to install from
+COURSE = "lab,transformers"  # the extras that the lessons need; "dev" includes them
+PACKED = ("*.md", "*.toml", "*.txt", "*.yml", "start.py", "data/README.md")
+PACKED_FOLDERS = ("autograd_clinic", "docs", "examples", "helpers", "notebooks")
+
+
+def use_venv(name: str) -> None:
+    global VENV, BIN, PYTHON, STATE, OURS
+    VENV = ROOT / name
+    BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
+    PYTHON = str(BIN / ("python.exe" if os.name == "nt" else "python"))
+    STATE = VENV / "autograd-clinic.json"  # what is installed
+    OURS = VENV / "made-by-start.py.txt"  # present only in a .venv that this script made, and so may remake
+
+
+VENV = BIN = STATE = OURS = ROOT
+PYTHON = ""
+use_venv(".venv")
 
 
 def check_python() -> None:  # A SyntaxError here means Python 2. Run: python3 start.py
@@ -121,7 +139,7 @@ def make_venv() -> None:
     python = getattr(sys, "_base_executable", sys.executable)
     made = subprocess.run([python, "-m", "venv", str(VENV)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     if made.returncode != 0:
-        sys.exit(f"{made.stdout.decode(errors='replace')}\nCould not make .venv. Mend that and start again.")
+        sys.exit(f"{made.stdout.decode(errors='replace')}\nCould not make {VENV}. Mend that and start again.")
     save_state()
 
 
@@ -168,12 +186,47 @@ def offer_cpu_build() -> bool:
         return False
 
 
-def pip_install(*arguments: str, advice: str = "") -> None:
-    if run(PYTHON, "-m", "pip", "install", "-c", "constraints.txt", *arguments) != 0:
+def pip(action: str, *arguments: str, advice: str = "", constraints: str = "constraints.txt") -> None:
+    if run(PYTHON, "-m", "pip", action, "-c", constraints, *arguments) != 0:
         sys.exit(
             "\nThe installation failed; pip's message is above. Check the network and the free disk space,\n"
             f"then start again: it carries on where it stopped. {advice}"
         )
+
+
+def this_python() -> str:
+    return f"Python {sys.version_info[0]}.{sys.version_info[1]} on {platform.system()} {platform.machine()}"
+
+
+def install_from_wheels() -> None:
+    command = ["install", "-c", "constraints.txt", "--no-index", "--find-links", "wheels"]
+    if run(PYTHON, "-m", "pip", *command, "-e", f".[{COURSE}]") != 0:
+        packed = ", ".join(sorted(note.stem for note in WHEELS.glob("Python *.txt"))) or "an unknown Python"
+        sys.exit(
+            "\nThe installation from the wheels folder failed; pip's message is above.\n"
+            f"The wheels are for {packed}, and this is {this_python()}.\n"
+            "If those differ, delete .venv and start with a Python that matches. If not, check the free\n"
+            "disk space and copy the folder again. To use the network instead, delete the wheels folder."
+        )
+
+
+def install_from_index(extra: str, cpu: bool, torch: str) -> None:
+    """`torch` is a version, "newest", or "" for the pinned one."""
+    constraints, wanted = "constraints.txt", []
+    if torch:
+        pins = (ROOT / constraints).read_text(encoding="utf-8").splitlines(keepends=True)
+        constraints = f"{VENV.name}/constraints.txt"
+        (ROOT / constraints).write_text("".join(pin for pin in pins if not pin.startswith("torch==")))
+        series = ".*" if torch.count(".") == 1 else ""
+        wanted = ["--upgrade", "torch"] if torch == "newest" else [f"torch=={torch}{series}"]
+    if cpu:
+        advice = "If PyTorch's CPU index cannot be reached, start without --cpu."
+        source = ["--no-deps", "--index-url", CPU_INDEX]
+        pip("install", *source, *(wanted or ["torch"]), advice=advice, constraints=constraints)
+        save_state(cpu=True)  # so that a later update does not bring CUDA after all
+        wanted = []
+    advice = f"PyTorch {torch} must exist for this Python, and fit constraints.txt." if torch else ""
+    pip("install", *wanted, "-e", f".[{extra}]", advice=advice, constraints=constraints)
 
 
 def fingerprint() -> str:
@@ -182,44 +235,95 @@ def fingerprint() -> str:
     return hashlib.sha256(b"\0".join([os.fsencode(ROOT), *files])).hexdigest()
 
 
-def set_up(extra: str, cpu: bool) -> None:
-    """Make sure that .venv holds the course with `extra`: "lab", or "dev", which includes it."""
+def set_up(extra: str, cpu: bool, torch: str = "") -> None:
+    """Make sure that the environment holds the course with `extra`: COURSE or "dev"."""
     if not venv_works():
         make_venv()
     state, wanted = read_state(), fingerprint()
     have = state.get("extra") if state.get("fingerprint") == wanted and installed("autograd_clinic") else None
-    if have in (extra, "dev"):
+    if have in (extra, "dev") and torch != "newest":
         return
 
-    cpu = cpu or bool(state.get("cpu")) or offer_cpu_build()
+    offline = extra == COURSE and WHEELS.is_dir()
+    cpu = not offline and (cpu or bool(state.get("cpu")) or offer_cpu_build())
     if state.get("installing"):
         forget_half_installed()
-    print("Installing the course into .venv. The first time takes a few minutes.", flush=True)
+    print(f"Installing the course into {VENV.name}. The first time takes a few minutes.", flush=True)
     save_state(installing=True, extra=have)
-    if cpu:
-        advice = "If PyTorch's CPU index cannot be reached, start without --cpu."
-        pip_install("--no-deps", "--index-url", CPU_INDEX, "torch", advice=advice)
-        save_state(cpu=True)  # so that a later update does not bring CUDA after all
-    pip_install("-e", f".[{extra}]")
+    if offline:
+        install_from_wheels()
+    else:
+        install_from_index(extra, cpu, torch)
     save_state(installing=False, extra=extra, fingerprint=wanted)
+
+
+def choose_pack_folder(options: "list[str]") -> Path:
+    if len(options) != 1 or options[0].startswith("-"):
+        sys.exit("Name one folder, as in: python start.py pack /media/stick/clinic")
+    folder = Path(options[0]).expanduser().resolve()
+    if ROOT in (folder, *folder.parents):
+        sys.exit(f"{folder} is inside the course. Name a folder outside it.")
+    ours = (folder / "wheels" / "packed-by-start.py.txt").exists()
+    if folder.exists() and not ours and (not folder.is_dir() or any(folder.iterdir())):
+        sys.exit(f"{folder} is in use, so is left alone. Name a new or empty folder, or one packed before.")
+    return folder
+
+
+def pack(folder: Path, cpu: bool) -> int:
+    """Write a copy of the course that needs no network. Packing again adds another platform's wheels."""
+    wheels = folder / "wheels"
+    wheels.mkdir(parents=True, exist_ok=True)
+    (wheels / "packed-by-start.py.txt").write_text("start.py installs from here, and not from the network.\n")
+    patterns = [*PACKED, *(f"{name}/**/*" for name in PACKED_FOLDERS)]
+    for file in (file for pattern in patterns for file in ROOT.glob(pattern)):
+        if file.is_file() and not {"__pycache__", ".ipynb_checkpoints"} & set(file.parts):
+            target = folder / file.relative_to(ROOT)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)  # no permissions or times: a stick may refuse them
+
+    into = ["--wheel-dir", str(wheels), "--find-links", str(wheels)]
+    if cpu or read_state().get("cpu"):
+        pip("wheel", *into, "--no-deps", "--index-url", CPU_INDEX, "torch")
+    pip("wheel", *into, f".[{COURSE}]", "hatchling", "editables")  # the last two build the installation
+    (wheels / f"{this_python()}.txt").write_text("This folder holds every wheel that this Python needs.\n")
+
+    if run(PYTHON, "-m", "autograd_clinic.course.fetch", str(folder / "data")) != 0:
+        sys.exit("The wheels are packed, but CIFAR-10 is not. Mend that, and pack again.")
+    print(f"\nPacked for {this_python()}. Copy {folder} to each machine, and run `python start.py` in it.")
+    return 0
+
+
+def take_torch_version(options: "list[str]") -> "tuple[str, list[str]]":
+    """Split `--torch VERSION` from pytest's options."""
+    words = [part for word in options for part in (word.split("=", 1) if word[:8] == "--torch=" else [word])]
+    if "--torch" not in words:
+        return "", options
+    at = words.index("--torch")
+    version = "".join(words[at + 1 : at + 2])
+    if not re.fullmatch(r"newest|[0-9]+\.[0-9]+(\.[0-9]+)?", version):
+        sys.exit(f"--torch takes a version such as 2.11 or 2.11.0, or the word newest, not {version!r}.")
+    return version, words[:at] + words[at + 2 :]
 
 
 def test(options: "list[str]") -> int:
     os.environ["CLINIC_OFFLINE"] = "1"
+    if not any(option.startswith(("-n", "--numprocesses")) for option in options):
+        options = ["-n", "auto", "--maxprocesses", "4", "--dist", "loadfile", *options]
     failed = []
     for check in (["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], ["pytest", *options]):
         print(f"\n$ {' '.join(check)}", flush=True)
         if run(PYTHON, "-m", *check) != 0:
             failed.append(" ".join(check))
-    print(f"\nFailed: {', '.join(failed)}" if failed else "\nEverything passed.")
+    print("\nRan with", *(package.stem.replace("-", " ") for package in installed("torch")))
+    print(f"Failed: {', '.join(failed)}" if failed else "Everything passed.")
     return 1 if failed else 0
 
 
-def lab(options: "list[str]") -> int:
-    command = [str(BIN / "autograd-clinic"), "lab", str(ROOT / "my-notebooks"), *options]
+def clinic(*arguments: str) -> int:
+    command = [str(BIN / "autograd-clinic"), *arguments]
     if os.name == "nt":
         return run(*command)
-    os.execv(command[0], command)  # JupyterLab takes over this process, and Ctrl-C with it
+    os.execv(command[0], command)  # the command takes over this process, and Ctrl-C with it
 
 
 def main(words: "list[str]") -> int:
@@ -227,13 +331,24 @@ def main(words: "list[str]") -> int:
         print(__doc__)
         return 0
     check_python()
-    options = [word for word in words if word != "--cpu"]
-    testing = options[:1] == ["test"]
-    if options and not testing and not options[0].startswith("-"):
-        sys.exit(f"Unknown command {options[0]!r}.\n\n{__doc__}")
-    set_up("dev" if testing else "lab", cpu="--cpu" in words)
+    cpu, options = "--cpu" in words, [word for word in words if word != "--cpu"]
+    command = options.pop(0) if options and not options[0].startswith("-") else ""
+    if command not in ("", "doctor", "data", "pack", "test"):
+        sys.exit(f"Unknown command {command!r}.\n\n{__doc__}")
+    torch, options = take_torch_version(options)
+    if torch and command != "test":
+        sys.exit(f"--torch belongs to the tests: python start.py test --torch {torch}")
+    if torch:
+        use_venv(f".venv-torch-{torch}")
+    folder = choose_pack_folder(options) if command == "pack" else None
+
+    set_up("dev" if command == "test" else COURSE, cpu, torch)
     os.environ["PATH"] = str(BIN) + os.pathsep + os.environ.get("PATH", os.defpath)
-    return test(options[1:]) if testing else lab(options)
+    if command == "test":
+        return test(options)
+    if folder:
+        return pack(folder, cpu)
+    return clinic(command, *options) if command else clinic("lab", str(ROOT / "my-notebooks"), *options)
 
 
 if __name__ == "__main__":

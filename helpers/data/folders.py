@@ -31,6 +31,11 @@ def named_folder(root: Root) -> Path | None:
     return None if root is None else Path(os.path.expanduser(root)).absolute()
 
 
+def place_of(files: list[Path]) -> Path:
+    """Where a copy is: its archive, or the folder of its files."""
+    return files[0] if len(files) == 1 else files[0].parent
+
+
 def _checkout_data() -> Path | None:
     """The repository's `data/`, or None when this package is an installed copy."""
     top = Path(__file__).resolve().parents[2]

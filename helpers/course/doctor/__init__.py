@@ -1,0 +1,5 @@
+"""`autograd-clinic doctor`: try each thing that the lessons need, and say how to mend what fails."""
+
+from .supervise import run
+
+__all__ = ["run"]
