@@ -23,7 +23,7 @@ _WELCOME = (
 
 class _Renderer(IPythonRenderer):
     def inline_math(self, body: str) -> str:
-        return formula(body)
+        return formula(body.replace(r"\sum", r"\Sigma"))  # a full-size sum would push the lines apart
 
     def block_math(self, body: str) -> str:
         return f'<span class="formula">{formula(body)}</span>'
@@ -63,7 +63,8 @@ def _cell(cell: NotebookNode) -> str:
     if cell.cell_type == "markdown":
         text = re.sub(r"(\]\(\d\w+)\.ipynb", r"\1.html", cell.source)
         return f'<div class="prose">{MarkdownWithMath(renderer=renderer).render(text)}</div>'
-    outputs = "".join(f'<div class="output">{_output(output)}</div>' for output in cell.get("outputs", []))
+    shown = [] if has_tag(cell, "exercise") else cell.get("outputs", [])  # a stub only asks to be run again
+    outputs = "".join(f'<div class="output">{_output(output)}</div>' for output in shown)
     return renderer.block_code(cell.source, "python") + outputs
 
 

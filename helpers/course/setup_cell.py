@@ -27,7 +27,7 @@ def set_up(course):
 
     if not importlib.util.find_spec("autograd_clinic"):
         if "google.colab" not in sys.modules:
-            raise SetUpError("This kernel lacks the course. Open the notebook with `python start.py`.")
+            raise SetUpError("This kernel lacks the course. Use `python start.py` or `autograd-clinic lab`.")
 {prepare}
         print("Installing the course...", flush=True)
         command = [sys.executable, "-m", "pip", "install", "--no-deps", course]
