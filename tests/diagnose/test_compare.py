@@ -281,3 +281,17 @@ def test_the_manual_runs(capsys):
     page = (Path(__file__).parents[2] / "docs" / "compare.md").read_text(encoding="utf-8")
     exec(page.split("```python\n")[1].split("```")[0], {})
     assert "Every gradient is 4 times" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_bfloat16_against_float32_is_never_blamed_on_the_user(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+    x, y = torch.randn(32, 8), torch.randint(4, (32,))
+
+    def backward(model, mixed=False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+
+    assert not compare(model, backward, lambda model: backward(model, mixed=True)).findings

@@ -116,10 +116,24 @@ class _Comparison:
         self.without_batch_statistics()
         if self.difference() and self.factor() is None:
             self.measure_rounding()
-        if self.difference():
+        if self.precision_may_explain():
+            self.report.unchecked.append(
+                f"The two run at different precisions, and differ by {self.difference().error:.1%}, which "
+                "that alone can explain. Run both at the same precision for a verdict."
+            )
+        elif self.difference():
             self.blame()
         elif self.report.ok:
             self.note_equality()
+
+    def precision_may_explain(self) -> bool:
+        """Where only one run rounds coarsely, a few ReLUs tip the other way, and whole terms differ."""
+        gap, precisions = (
+            self.difference(),
+            {tolerance_for(r.record.dtypes) for r in (self.ours, self.theirs)},
+        )
+        small = gap.wrong and not gap.missing and gap.error < 3 * self.tolerance
+        return bool(small and len(precisions) == 2 and self.factor() is None)
 
     def changes(self, function: Function, before: Run, *experiments: Experiment) -> bool:
         again = self.run(function, *experiments)
