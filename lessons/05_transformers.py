@@ -3,7 +3,7 @@
 #
 # In the **BERT thread**, someone put Hugging Face's BERT inside `checkpoint(...)`. Memory fell to about a
 # fifth, training got faster, and the model got worse. The thread ends without an answer. Lesson 1 found the
-# cause on a toy. Here we take the real `transformers` library, where the usual cure leads into a second trap.
+# cause on a toy. Here we take the real `transformers` library, where a popular workaround leads into a second trap.
 #
 # By the end you will be able to:
 #
@@ -50,7 +50,7 @@ print(f"inputs: three tensors of {ids.dtype}, each {list(ids.shape)}")
 # %% [markdown]
 # BERT takes word `ids`, a `mask` that is 0 on padding, and `segments`, which say whether a word is in the first
 # or the second sentence. (These have nothing to do with a checkpoint's segment.) `BertClassifier` adds a
-# linear `head` on BERT's `pooler_output`, one vector for each input.
+# linear `head` on BERT's `pooler_output`, which sums up each whole text in one vector.
 #
 # `measure` runs one step. It fixes the seed, so that dropout drops the same units each time, and it counts how often
 # each layer runs.
@@ -76,7 +76,8 @@ def measure(model, forward=plainly):
 
 # %% [markdown]
 # `summary` turns that into a row of a table. Beside the whole peak it gives the most memory that activations,
-# kept or recomputed, ever take: the only part that a checkpoint can shrink.
+# kept or recomputed, ever take: the only part that a checkpoint can shrink. "BERT gradients" counts the
+# parameter tensors that get a gradient, and "plain" means without checkpoints.
 
 
 # %%
@@ -101,8 +102,9 @@ kit.table({"plain": plain}, f"One step, {ON}")
 # %% [markdown]
 # ## 2. Three symptoms, one cause
 #
-# The thread's code predates `use_reentrant`, so its checkpoint is the reentrant kind. It wraps BERT in a little
-# function, and still has to: that kind passes on no keyword arguments.
+# The thread's code predates `use_reentrant`, so its checkpoint is the reentrant kind. That kind passes on no
+# keyword arguments, which is why the thread wraps BERT in a little function. Ours also picks out one tensor;
+# section 3 shows why.
 
 # %%
 with kit.expect_error("Unexpected keyword arguments"):
@@ -121,7 +123,7 @@ warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # le
 
 # %% [markdown]
 # To see the third symptom we need something to learn. The thread's task was summarisation; ours is to say
-# whether most of a short sentence's ids are odd.
+# whether most of a short sentence's ids are odd. Guessing scores about 50%.
 
 
 # %%
@@ -167,7 +169,8 @@ kit.table(rows, f"Smaller, faster and worse, {ON}")
 # activations (smaller), is never differentiated (faster) and never learns (worse).
 #
 # You need not build such a table to find that out. Give `audit` a model and a function that returns the
-# loss. It runs the step as written, and again with every checkpoint turned into a plain call.
+# loss. It runs the step as written, and again with every checkpoint turned into a plain call. (Its peaks are lower
+# than the table's, because they leave out what existed before the step, such as the weights.)
 
 
 # %%
@@ -210,6 +213,7 @@ assert rows["pick_inside"]["same as plain"] and not rows["pick_outside"]["same a
 kit.table(rows, f"A reentrant checkpoint with a dummy, {ON}")
 
 # %% [markdown]
+# The first learns, but its saving has gone; section 4 comes back to that.
 # The second is as broken as before, and this time PyTorch has no warning to give, since an input does require a
 # gradient. The reason is what BERT returns.
 
@@ -316,15 +320,15 @@ kit.plot_memory(traces, "Where should BERT's checkpoints go?")
 
 # %% [markdown]
 # A checkpoint on each layer rebuilds one layer at a time: one green tooth each. A single checkpoint
-# only moves the mountain into backward. The thread's first reply said that it should save nothing,
-# and asked whether BERT was part of a larger model. That matters: whatever comes *after* BERT has freed its
+# only moves the mountain into backward. The thread's first reply expected that, unless BERT was only one
+# part of the network, as it turned out to be. That matters: whatever comes *after* BERT has freed its
 # activations by the time BERT is replayed, so the two never add up. Our head is too small to gain from that.
 #
 # (With the pretrained model, parameters and their gradients dwarf the activations of our small batch, so the peak does not
 # move. Activations grow with the batch; those two do not.)
 #
 # The thread's author reported the same speed-up and the same harm from the library's own option. With today's
-# defaults we cannot reproduce that:
+# library and `use_reentrant=False` we cannot reproduce that:
 
 # %%
 report = audit_step(checkpoint_layers(fresh()))
@@ -386,9 +390,9 @@ assert [row["same as plain"] for row in rows.values()] == [True, True, False, Tr
 kit.table(rows, f"Frozen BERT with adapters, each layer checkpointed, {ON}")
 
 # %% [markdown]
-# Only the adapters are trainable, so the plain row's count is the one to reach. Reentrant checkpoints without the hook
+# In BERT only the adapters are trainable, so the plain row's count is the one to reach. Reentrant checkpoints without the hook
 # lose every adapter: the first layer's output needs no gradient, so neither does the second's, and so on. The
-# head still learns, and hides it.
+# head still learns, so the loss can fall and hide the fault.
 #
 # You can install the hook yourself, and it is often recommended. Would it have helped the thread?
 
@@ -430,9 +434,9 @@ kit.check_adapter_training(set_up_adapters)
 # ## 7. Selective checkpointing
 #
 # So far a replay repeats everything. But operations differ: a linear layer's matrix product takes much arithmetic,
-# while GELU or LayerNorm takes little and fills just as much memory. **Selective checkpointing** keeps the
+# while GELU (BERT's smooth ReLU) or LayerNorm takes little and fills just as much memory. **Selective checkpointing** keeps the
 # results of the operations that you name, and recomputes the rest. PyTorch calls a linear layer's
-# operation `addmm`.
+# operation `addmm`, and `checkpoint` takes your choice through its `context_fn` option.
 
 # %%
 from torch.utils.checkpoint import create_selective_checkpoint_contexts

@@ -2,8 +2,8 @@
 # # Lesson 6. Your own model
 #
 # In the other lessons you knew which bug to expect. In your own code you will not, and PyTorch will often say
-# nothing. This lesson hands you three programs that run without an error and are wrong. Then it becomes a
-# template for the model that you care about.
+# nothing. This lesson hands you three *patients*: programs that run without an error and are wrong. Then it
+# becomes a template for the model that you care about.
 #
 # By the end you will be able to:
 #
@@ -166,6 +166,9 @@ assert not report.ok
 report
 
 # %% [markdown]
+# It points another way. Had the two differed only in size, `compare` would have given the factor. Here the early
+# micro-batches count for less than the last, and no learning rate makes up for that.
+#
 # ### Exercise 2: mend it
 #
 # Leave the same gradient as `old_update` does, in at most half of its memory.
@@ -265,7 +268,8 @@ kit.check_third_patient(third_mended)
 # %% [markdown]
 # ## 4. Your model
 #
-# **Replace the next cell.** The rest of the notebook needs three things from it:
+# **Replace the next cell.** It holds a small convolutional network and a batch of noise, as a stand-in. The rest
+# of the notebook needs three things from it:
 #
 # - `model`, in training mode, on `device`. For DDP, use the module inside the wrapper.
 # - `optimizer`.
@@ -323,7 +327,8 @@ audit(model, step)
 # ### Fit a budget
 #
 # `fit_memory` chooses which of the model's repeated blocks to checkpoint, recomputing as little as it can. Give
-# it bytes, or text such as `"8 GiB"`. If no choice fits, it tells you the least that it can reach.
+# it a budget for the whole step, weights and optimizer state included: bytes, or text such as `"8 GiB"`.
+# Here we ask for 70% of the peak above. If no choice fits, it tells you the least that it can reach.
 
 # %%
 budget = int(0.7 * before.total_peak)
@@ -367,10 +372,13 @@ report
 kit.plot_curves("Can the model learn its one batch?", {"training loss": {"your model": losses}})
 
 # %% [markdown]
+# On one repeated batch the loss should fall, even if the batch is noise. If it stays level, look at the learning
+# rate and at which parameters the optimizer holds.
+#
 # ### Play
 #
-# The panel plans for your model at other budgets. How low can you go, and how many more blocks does each step
-# down cost?
+# The panel plans for your model at other budgets. How low can you go, and how many more blocks must be
+# checkpointed each time that you lower the budget?
 
 # %%
 kit.budget_panel(model, step, optimizer)
