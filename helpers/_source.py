@@ -1,6 +1,8 @@
 """Finds the line of the user's program that is running, and names it."""
 
+import linecache
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -29,11 +31,20 @@ class Line(NamedTuple):
     number: int
 
     def __str__(self) -> str:
-        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-        cell = shell and shell.compile.format_code_name(self.file)
-        if cell:
-            return f"cell {cell[1].removeprefix('In').strip()}, line {self.number}"
-        return f"{Path(self.file).name}, line {self.number}"
+        cell = _cell_number(self.file)
+        return f"{Path(self.file).name if cell is None else f'cell [{cell}]'}, line {self.number}"
+
+
+def _cell_number(file: str) -> int | None:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell is None:
+        return None
+    if hasattr(shell.compile, "format_code_name"):
+        number = re.search(r"\d+", (shell.compile.format_code_name(file) or ("", ""))[1])
+        return int(number[0]) if number else None
+    # IPython 7, as on Colab, keeps no such record. The cell is the latest one with this text.
+    text, cells = "".join(linecache.getlines(file)).strip(), shell.history_manager.input_hist_parsed
+    return next((n for n in reversed(range(len(cells))) if text and cells[n].strip() == text), None)
 
 
 @cache

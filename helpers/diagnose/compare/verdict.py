@@ -212,7 +212,8 @@ class _Comparison:
         moved = self.run(self.reference, nudged(self.epsilon * (0.5 if coarse else 2)))
         if not moved.failure and moved.has_gradient and math.isfinite(_length(moved.gradients)):
             gaps = {n: distance(moved.gradients[n], g) for n, g in self.theirs.gradients.items()}
-            self.rounding = {name: gap * (2 if coarse else 10) for name, gap in gaps.items()}
+            least = 0 if coarse else math.hypot(*gaps.values()) / len(gaps)  # one gap may be small by chance
+            self.rounding = {name: max(gap, least) * (2 if coarse else 10) for name, gap in gaps.items()}
 
     def factor(self) -> float | None:
         """The one number by which all the candidate's gradients are off, if there is one."""

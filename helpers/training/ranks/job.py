@@ -7,17 +7,31 @@ import pickle
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from io import BytesIO
-from types import CodeType
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from ..._source import is_own
+
 
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: BytesIO, undo: ExitStack) -> None:
+        super().__init__(file)
+        self.undo = undo
+        self.seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop its file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, FunctionType | type) and value.__module__ not in self.seen:
+            self.seen.add(value.__module__)
+            if (home := sys.modules.get(value.__module__)) and not _importable(home):
+                cloudpickle.register_pickle_by_value(home)
+                self.undo.callback(cloudpickle.unregister_pickle_by_value, home)
         return super().reducer_override(value)
 
 
@@ -39,23 +53,24 @@ def pack(fn: Callable[..., object], timeout: float | None, **settings: object) -
 def _pickled(fn: Callable[..., object]) -> bytes:
     if not callable(fn):
         raise TypeError(f"Expected a function fn(rank, world_size), not {fn!r}. Pass it without calling it.")
-    home = sys.modules.get(getattr(fn, "__module__", None) or "")
-    whole = home is not None and home.__name__ != "__main__" and not _importable(home.__name__)
     try:
-        if whole:
-            cloudpickle.register_pickle_by_value(home)
-        _Pickler(packed := BytesIO()).dump(fn)
-        return packed.getvalue()
+        with ExitStack() as undo:
+            _Pickler(packed := BytesIO(), undo).dump(fn)
     except Exception as error:
         raise TypeError(
             f"The function cannot be sent to the ranks: {error}. It is copied with every variable that it "
             "mentions. Create files, locks, generators and widgets inside it, or leave them out."
         ) from error
-    finally:
-        if whole:
-            cloudpickle.unregister_pickle_by_value(home)
+    return packed.getvalue()
 
 
-def _importable(module: str) -> bool:
-    """False for a module that was loaded by its path, as test runners do."""
-    return any(finder.find_spec(module.partition(".")[0], None) for finder in sys.meta_path)
+def _importable(module: ModuleType) -> bool:
+    """False for a file of the user's that was loaded by its path, as test runners do."""
+    file = getattr(module, "__file__", None)
+    if file is None or not is_own(file):
+        return True
+    specs = (finder.find_spec(module.__name__.partition(".")[0], None) for finder in sys.meta_path)
+    if (top := next(filter(None, specs), None)) is None:
+        return False
+    places = top.submodule_search_locations or [top.origin or ""]
+    return any(Path(file).resolve().is_relative_to(Path(place).resolve()) for place in places)
