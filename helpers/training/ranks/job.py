@@ -37,7 +37,8 @@ class _Pickler(cloudpickle.Pickler):
 
 def pack(fn: Callable[..., object], timeout: float | None, **settings: object) -> bytes:
     # A notebook's cells are no files. Their text goes along, so that tracebacks can quote it.
-    cells = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
+    known = [(name, entry) for name, entry in linecache.cache.copy().items() if len(entry) == 4]
+    cells = {name: (entry[0], None, *entry[2:]) for name, entry in known if not os.path.exists(name)}
     return pickle.dumps(
         {
             "deadline": None if timeout is None else time.time() + timeout,
