@@ -1,4 +1,4 @@
-"""The course as a user gets it: built into a wheel, and started from a folder with a helpers.py."""
+"""The course as a user gets it: installed by pip, and started from a folder with a helpers.py."""
 
 import json
 import os
@@ -8,33 +8,40 @@ import sys
 import time
 import urllib.error
 import urllib.request
-import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
-import nbformat
 import psutil
 import pytest
+from data.cifar_files import LAYOUTS, write
 
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = "import sys; from autograd_clinic.course.cli import main; sys.exit(main())"
+NOTEBOOKS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
+
+
+def pip_install(source, site):
+    """The course alone, with no index: its dependencies are those of the Python that runs the tests."""
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--no-cache-dir"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, "--target", site, source], check=True)
+
+
+def python(user, script):
+    (user.home / "train.py").write_text(script, encoding="utf-8")
+    command = [sys.executable, "train.py"]
+    return subprocess.check_output(command, cwd=user.home, env=user.env, encoding="utf-8").splitlines()
 
 
 @pytest.fixture(scope="module")
 def user(tmp_path_factory):
-    base = tmp_path_factory.mktemp("installed")
+    base = tmp_path_factory.mktemp("installed") / "dossier à moi"
     checkout, home = base / "checkout", base / "mon projet é"
-    for package in ("helpers", "autograd_clinic"):
+    for package in ("helpers", "autograd_clinic", "notebooks", "lessons"):
         shutil.copytree(ROOT / package, checkout / package, ignore=shutil.ignore_patterns("__pycache__"))
     for file in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / file, checkout)
-    (checkout / "notebooks").mkdir()
-    table = nbformat.v4.new_output("display_data", {"text/html": "<table></table>"})
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("table", outputs=[table])])
-    nbformat.write(notebook, checkout / "notebooks" / "01.ipynb")
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=checkout, check=True)
-    with zipfile.ZipFile(next(checkout.glob("dist/*.whl"))) as wheel:
-        wheel.extractall(base / "site")
+    pip_install(next(checkout.glob("dist/*.whl")), base / "site")
 
     home.mkdir()
     (home / "helpers.py").write_text("MINE = True\n")
@@ -43,9 +50,13 @@ def user(tmp_path_factory):
     (rival / "kernel.json").write_text('{"argv": ["another-python"], "display_name": "Another"}')
     (base / "config").mkdir()
     (base / "config" / "jupyter_server_config.json").write_text('{"ServerApp": {"ip": "127.0.0.2"}}')
-    env = {name: value for name, value in os.environ.items() if not name.startswith("JUPYTER")}
+    env = {
+        name: value for name, value in os.environ.items() if not name.startswith(("JUPYTER", "CLINIC_DATA"))
+    }
     env |= {
         "PYTHONPATH": str(base / "site"),
+        "PYTHONIOENCODING": "utf-8",
+        "XDG_CACHE_HOME": str(base / "cache"),
         "IPYTHONDIR": str(base / "ipython"),
         "JUPYTER_PATH": str(base / "data"),
         "JUPYTER_DATA_DIR": str(base / "data"),
@@ -96,11 +107,12 @@ def test_jupyterlab_listens_on_loopback_alone(server):
 def test_jupyterlab_wants_its_token(server):
     with pytest.raises(urllib.error.HTTPError, match="403"):
         ask(server, "api/contents", token=False)
-    assert [entry["name"] for entry in ask(server, "api/contents")["content"]] == ["01.ipynb"]
+    assert sorted(entry["name"] for entry in ask(server, "api/contents")["content"]) == NOTEBOOKS
 
 
 def test_stored_html_is_trusted(server):
-    assert ask(server, "api/contents/01.ipynb")["content"]["cells"][0]["metadata"]["trusted"]
+    cells = ask(server, f"api/contents/{NOTEBOOKS[0]}")["content"]["cells"]
+    assert {cell["metadata"]["trusted"] for cell in cells if cell["cell_type"] == "code"} == {True}
 
 
 def test_widget_callbacks_stay_on_the_main_shell(server, user):
@@ -123,5 +135,71 @@ print("helpers" in sys.modules, "torch" in sys.modules)
 import helpers
 print(helpers.MINE, cli.__file__)
 """
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=user.home, env=user.env, text=True)
-    assert output.splitlines() == ["False False", f"True {user.base / 'site/helpers/course/cli.py'}"]
+    assert python(user, script) == ["False False", f"True {user.base / 'site/helpers/course/cli.py'}"]
+
+
+def test_every_instrument_works_beside_a_users_helpers(user):
+    script = """
+import sys, torch, autograd_clinic as clinic
+from torch.utils.checkpoint import checkpoint
+
+model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2)), torch.ones(8, 4)
+def step():
+    return model(x).sum()
+def cut_off():
+    return model[1](checkpoint(model[0], x, use_reentrant=True)).sum()
+
+(finding,) = clinic.audit(model, cut_off).findings
+print(finding.code, finding.file.endswith("train.py"))
+print(clinic.compare(model, lambda m: m(x).sum().backward(), lambda m: m(x).sum().backward()).ok)
+with clinic.track_memory(model) as trace:
+    clinic.accumulate(model, x.split(4), lambda part: (model(part).sum(), len(part)))
+    clinic.GradNorm(model[0].parameters(), tasks=2).backward(list(model(x).square().mean(0)))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+with clinic.watch(model) as report:
+    for _ in range(12):
+        optimizer.zero_grad()
+        step().backward()
+        optimizer.step()
+print(trace.peak > 0, not report.findings)
+print(clinic.fit_memory(model, step, "1 GiB").total_peak > 0, "<svg" in clinic.draw_graph(step()).svg)
+from autograd_clinic import kit
+print(kit.checkpoint_panel()._failure, "helpers" in sys.modules)
+
+def rank(rank, world_size):
+    import helpers
+    return helpers.MINE and clinic.audit(model, cut_off).findings[0].code == "missing-gradient"
+print(clinic.run_ranks(rank, timeout=300))
+"""
+    expected = ["missing-gradient True", "True", "True True", "True True", "None False", "[True, True]"]
+    assert python(user, script) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="moves the cache with XDG_CACHE_HOME")
+def test_the_installed_command_keeps_data_in_the_users_cache(user):
+    def data():
+        command = [user.base / "site/bin/autograd-clinic", "data"]
+        return subprocess.run(command, cwd=user.home, env=user.env, capture_output=True, encoding="utf-8")
+
+    cache = user.base / "cache/autograd-clinic"
+    assert f"There is no CIFAR-10 in {cache}. CLINIC_OFFLINE" in data().stderr
+    write(cache, LAYOUTS["parquet"])
+    assert f"ready in {cache}" in data().stdout
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_git_url_installs_the_same_files_as_the_wheel(user):
+    checkout = user.base / "checkout"
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "The course"]):
+        subprocess.run([*git, *words], cwd=checkout, check=True)
+    pip_install(f"git+{checkout.as_uri()}", user.base / "from git")
+
+    def contents(site):
+        files = [*site.glob("helpers/**/*.*"), *site.glob("autograd_clinic/*.py")]
+        kept = [file for file in files if "__pycache__" not in file.parts]
+        return {file.relative_to(site).as_posix(): file.read_bytes().splitlines() for file in kept}
+
+    installed = contents(user.base / "from git")
+    assert installed == contents(user.base / "site")
+    assert {f"helpers/course/notebooks/{name}" for name in NOTEBOOKS} <= set(installed)
