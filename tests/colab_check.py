@@ -131,8 +131,10 @@ def check(notebook, environment):
             if output.output_type == "error" or output.get("name") == "stderr":
                 text = output.get("text") or "\n".join(output.traceback)
                 faults.append(f"cell {cell.execution_count}: {text}")
-        if has_tag(cell, "solution") and "'Correct" not in str(cell.outputs):
-            faults.append(f"cell {cell.execution_count}: the solution did not pass its check")
+        if has_tag(cell, "solution"):
+            marks = [output.data.get("text/plain", "") for output in cell.outputs if "data" in output]
+            if not marks or not marks[-1].startswith("Correct"):
+                faults.append(f"cell {cell.execution_count}: the solution's check said {marks}")
     return faults
 
 

@@ -97,9 +97,10 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     """Run a command and return its exit status."""
     parser = _parser()
-    arguments, arguments.rest = parser.parse_known_args(argv)
-    if arguments.rest and arguments.command != "lab":
-        parser.error(f"unexpected {' '.join(arguments.rest)}. Put quotes around a name with spaces.")
+    arguments, rest = parser.parse_known_args(argv)
+    arguments.rest = rest
+    if rest and arguments.command != "lab":
+        parser.error(f"unexpected {' '.join(rest)}. Put quotes around a name with spaces.")
     try:
         return arguments.run(arguments) or 0
     except CommandError as error:
