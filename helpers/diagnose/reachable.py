@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from .._source import is_own
 
 _ITEMS = 32  # how many of a container's items are followed
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -25,7 +27,7 @@ class Slot(NamedTuple):
 
 
 def reachable(
-    roots: Mapping[str, object], names: Mapping[nn.Module, str], limit: int = 2000
+    roots: Mapping[str, object], names: Mapping[nn.Module, str], limit: int = 2000, hooks: bool = False
 ) -> Iterator[Slot]:
     """Nearest first, up to `limit` slots. A module in `names` is called by that name. No property is run."""
     waiting, seen = deque(roots.items()), set()
@@ -36,7 +38,7 @@ def reachable(
         seen.add(id(owner))
         if issubclass(type(owner), nn.Module):
             path = names.get(owner) or path  # type: ignore[call-overload]
-        for name, read in _slots(path, owner):
+        for name, read in _slots(path, owner, hooks):
             with suppress(LookupError, ValueError, AttributeError):  # an empty cell or slot
                 yield Slot(name, value := read(), read)
                 waiting.append((name, value))
@@ -44,7 +46,7 @@ def reachable(
                 return
 
 
-def _slots(path: str, owner: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
+def _slots(path: str, owner: Any, hooks: bool) -> Iterator[tuple[str, Callable[[], Any]]]:
     bind, kind = functools.partial, type(owner)
     if kind is FunctionType:
         for name, cell in zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True):
@@ -71,12 +73,29 @@ def _slots(path: str, owner: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
             for name in [name for name in table if name not in _MODULE_MACHINERY]:
                 yield f"{path}.{name}", bind(table.get, name)
         yield f"{path}.forward", lambda: inspect.getattr_static(kind, "forward")
-    elif not issubclass(kind, Tensor | type | ModuleType):
+        yield from _class_slots(kind)
+        for name in HOOKS if hooks else ():
+            if vars(owner).get(name):
+                yield f"{path}.{name}", bind(vars(owner).get, name)
+    elif issubclass(kind, type):
+        yield from _class_slots(owner)
+    elif not issubclass(kind, Tensor | ModuleType):
+        yield from _class_slots(kind)
         with suppress(AttributeError):
             table = object.__getattribute__(owner, "__dict__")
             yield from ((f"{path}.{name}", bind(table.get, name)) for name in list(table))
         for name in getattr(kind, "__slots__", ()):
             yield f"{path}.{name}", bind(object.__getattribute__, owner, name)
+
+
+def _class_slots(kind: type) -> Iterator[tuple[str, Callable[[], Any]]]:
+    """Data kept on one of the user's own classes."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    if kind.__module__ in sys.builtin_module_names or (file and not is_own(file)):
+        return
+    for name, value in list(vars(kind).items()):
+        if not name.startswith("__") and not callable(value) and not hasattr(type(value), "__get__"):
+            yield f"{kind.__name__}.{name}", functools.partial(vars(kind).get, name)
 
 
 def _names_used(code: CodeType) -> list[str]:

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from .reachable import reachable
 
 Tensors = dict[str, Tensor | None]
+_LARGEST_STATISTIC = 2**18  # values. It spares copies of a frozen model's weights.
 
 
 class State:
@@ -149,6 +150,23 @@ def gradients_of(model: nn.Module) -> Tensors:
 
 def buffers_of(model: nn.Module) -> Tensors:
     return {name: _copy(buffer) for name, buffer in model.named_buffers()}
+
+
+def attributes_of(model: nn.Module) -> Tensors:
+    """State that is not in buffers: modules' plain tensors and numbers, and small frozen parameters."""
+    found: Tensors = {}
+    for path, module in model.named_modules():
+        for name, value in [*vars(module).items(), *module.named_parameters(recurse=False)]:
+            if type(value) in (int, float) and abs(value) < 1e300:
+                value = torch.tensor(float(value), dtype=torch.float64, device="cpu")
+            fixed = type(value) in (Tensor, nn.Parameter) and not value.requires_grad
+            if fixed and is_dense(value) and value.numel() <= _LARGEST_STATISTIC:
+                found[f"{path}.{name}".removeprefix(".")] = _copy(value)
+    return found
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
 def _copy(tensor: Tensor | None) -> Tensor | None:

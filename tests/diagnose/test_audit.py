@@ -1,6 +1,7 @@
 import copy
 import itertools
 import random
+import time
 from functools import partial
 
 import numpy as np
@@ -107,6 +108,25 @@ def test_awkward_but_healthy_models_raise_no_alarm(call, precision, seed):
             return nn.functional.cross_entropy((h @ model.tied.weight.T).flatten(0, 1).float(), ids.flatten())
 
     assert (report := audit(model, step)).ok, report
+
+
+@MODES
+def test_values_kept_for_a_log_are_not_running_state(call):
+    model = net()
+
+    def segment(h, index):
+        out = model.body(h)
+        model.last, model.index, model.size = out.detach(), index, out.norm().item()
+        model.clock = time.perf_counter()
+        return out.tanh()
+
+    def middle(h):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().double(), lambda t: t.float()):
+            for index in range(3):
+                h = call(segment, h, index)
+        return h
+
+    assert (report := audited(model, middle)).ok, report
 
 
 def test_the_saving_is_the_probes():

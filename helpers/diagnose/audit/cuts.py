@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..._source import Line
+from ..state import Tensors
 from .runs import Failure
 from .segments import Segment
 
@@ -42,7 +43,8 @@ def cut(segment: Segment) -> Cause | None:
     if segment.hidden_output:
         lesson = "05_transformers"
         reason = (
-            f"it returns tensors inside a `{segment.hidden_output}`, where autograd does not look for them"
+            f"it returns tensors inside {'an' if segment.hidden_output[0] in 'AEIOU' else 'a'} "
+            f"`{segment.hidden_output}`, where autograd does not look for them"
         )
     elif segment.hidden_input and not (segment.linked and segment.replays):
         reason = (
@@ -59,11 +61,42 @@ def cut(segment: Segment) -> Cause | None:
     )
 
 
+def stash(segment: Segment) -> Cause | None:
+    """A suspect only: a tensor that is kept for a log does no harm."""
+    if not segment.stashed or not segment.in_training:
+        return None
+    path, line = segment.stashed
+    return Cause(
+        f"`{path}` is stored from inside {describe(segment)}, which is reentrant. Its forward pass builds no "
+        "graph, so a loss that uses this tensor trains nothing.",
+        "Return that tensor from the checkpointed function, or pass `use_reentrant=False`.",
+        line or segment.line,
+        segment,
+        watch=path.rpartition("[")[0] if path.endswith("]") else path,
+    )
+
+
+def forgotten(segment: Segment, gradients: Tensors) -> Cause | None:
+    """A hand-written replay that uses trainable parameters, and gives none of them a gradient."""
+    used = [name for replay in segment.replays for name in replay.parameters]
+    if not (segment.hand_written and segment.reentrant and used):
+        return None
+    if any(gradients[name] is not None for name in used):
+        return None
+    return Cause(
+        f"The backward of {describe(segment)} differentiates its replay, but not for the parameters.",
+        "Call `torch.autograd.backward` on the replay's output, or pass the parameters to `apply` and return "
+        "their gradients.",
+        segment.line,
+        segment,
+    )
+
+
 def refusal(failure: Failure, segments: list[Segment]) -> Cause | None:
     """The known reasons for which PyTorch refuses to go back through a checkpoint."""
     reentrant = [segment for segment in segments if segment.reentrant and segment.in_training]
     replayed = [segment for segment in reentrant if segment.replays]
-    text, fix, lesson = failure.text, NON_REENTRANT, "01_checkpoint_basics"
+    text, fix, lesson, watch = failure.text, NON_REENTRANT, "01_checkpoint_basics", None
     if "incompatible with .grad()" in text or "not have been used in the graph" in text:
         suspects, lesson = reentrant[-1:], "03_gradnorm"
         reason = "is reentrant, so `autograd.grad` and `backward(inputs=...)` cannot go into it or through it"
@@ -79,12 +112,15 @@ def refusal(failure: Failure, segments: list[Segment]) -> Cause | None:
             "replay's backward frees that history, which is needed again later"
         )
     elif "inplace operation" in text or "in-place operation" in text:
-        suspects = [segment for segment in segments if segment.input_overwritten]
+        suspects = [segment for segment in segments if segment.overwritten_input]
         reason = "needs its input for the replay, and an in-place operation has overwritten that"
         fix = "Use the out-of-place form (`inplace=False`, or `x = x + y`), or start the segment elsewhere."
+        watch = suspects[0].overwritten_input if suspects else None
     else:
         return None
     if not suspects:
         return None
     subject = describe(suspects[0])
-    return Cause(f"{subject[0].upper()}{subject[1:]} {reason}.", fix, suspects[0].line, suspects[0], lesson)
+    return Cause(
+        f"{subject[0].upper()}{subject[1:]} {reason}.", fix, suspects[0].line, suspects[0], lesson, watch
+    )

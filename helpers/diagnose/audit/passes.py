@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import ref
 
 import numpy as np
 import torch
@@ -66,6 +67,7 @@ class Operation:
     inputs: list[Any]  # plain values, parameters, and fingerprints of tensors from outside the pass
     own_generator: bool
     outputs: list[Fingerprint] | None = None  # None if it did not return
+    random: bool = False  # it drew random numbers. Noted only in hand-written segments.
 
 
 @dataclass
@@ -79,6 +81,8 @@ class Pass:
     random_after: dict[str, object] = field(default_factory=dict)
     stamps: dict[str, Any] = field(default_factory=dict)  # of the state that it could reach when it began
     differentiated: bool = False  # it called backward or grad
+    finished: bool = False  # it ran to its end
+    made: list[tuple[ref[Tensor], Line | None]] = field(default_factory=list)  # with the line that made each
 
 
 def random_states() -> dict[str, object]:

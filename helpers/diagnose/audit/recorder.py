@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -65,21 +66,25 @@ class Recorder:
             self.dtypes.update(leaf.dtype for leaf in leaves(output) if isinstance(leaf, Tensor))
 
     @contextmanager
-    def recording(self, record: Pass, *, only_with_grad: bool = False) -> Iterator[None]:
+    def recording(
+        self, record: Pass, *, only_with_grad: bool = False, note_random: bool = False
+    ) -> Iterator[None]:
         record.random_before = random_states()
-        self.running.passes.append(mode := _Mode(self, record, only_with_grad))
+        self.running.passes.append(mode := _Mode(self, record, only_with_grad, note_random))
         try:
             with mode:
                 yield
+            record.finished = True
         finally:
             self.running.passes.remove(mode)
             record.random_after = random_states()
 
 
 class _Mode(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, record: Pass, only_with_grad: bool) -> None:
+    def __init__(self, recorder: Recorder, record: Pass, only_with_grad: bool, note_random: bool) -> None:
         super().__init__()
         self.recorder, self.record, self.only_with_grad = recorder, record, only_with_grad
+        self.note_random = note_random
         self.made: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,12 +106,16 @@ class _Mode(TorchFunctionMode):
         own_generator = any(isinstance(value, torch.Generator) for value in given)
         operation = Operation(name, own_line(), self.recorder.module, inputs, own_generator)
         self.record.operations.append(operation)
+        before = self.note_random and random_states()
         result = func(*args, **kwargs)
+        operation.random = self.note_random and before != random_states()
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
         with unobserved():
             operation.outputs = [] if "empty" in name else [Fingerprint(tensor) for tensor in tensors]
             self.recorder.dtypes.update(tensor.dtype for tensor in tensors)
-        self.made.update(id(tensor) for tensor in tensors if not any(tensor is value for value in given))
+        new = [tensor for tensor in tensors if not any(tensor is value for value in given)]
+        self.made.update(map(id, new))
+        self.record.made += [(ref(tensor), operation.line) for tensor in new]
         return result
 
     def _describe(self, value: object) -> object:

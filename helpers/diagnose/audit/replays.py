@@ -1,9 +1,13 @@
 """Causes that lie in a replay which does not repeat its forward pass."""
 
+import math
+from collections import defaultdict
 from typing import Any
 
 from ..._source import Line
 from ..._text import names_text
+from ..reachable import HOOKS
+from ..tolerance import tolerance_for
 from .cuts import Cause, describe
 from .passes import Divergence, Fingerprint, Named, Operation, Pass, diverge
 from .segments import Segment
@@ -52,7 +56,52 @@ def _line_up(forward: Pass, replay: Pass) -> Divergence | None:
         return tries[0]
     if set(forward.modules) != set(replay.modules):
         return diverge(forward.operations, replay.operations)
-    raise Unmatched
+    return _by_totals(forward, replay)
+
+
+def _by_totals(forward: Pass, replay: Pass) -> Divergence | None:
+    """For a replay in another order, or in chunks: what each module computes must add up to the same."""
+    called = {name for name, _ in replay.modules}
+
+    def grouped(record: Pass) -> dict[object, list[Operation]]:
+        groups = defaultdict(list)
+        for operation in record.operations:
+            module = operation.module if operation.module in called else None
+            if operation.outputs and (module or operation.random):
+                groups[module, operation.name].append(operation)
+        return dict(groups.items())
+
+    ours, theirs = grouped(forward), grouped(replay)
+    if not theirs or ours.keys() != theirs.keys():
+        raise Unmatched
+    for key, operations in theirs.items():
+        (count, total, allowed), (again, other, _) = _totals(ours[key]), _totals(operations)
+        if count == again and abs(total - other) <= allowed:
+            continue
+        if count == again and operations[0].random:
+            return Divergence(ours[key][0], operations[0], None, True)
+        raise Unmatched
+    return None
+
+
+def _totals(operations: list[Operation]) -> tuple[int, float, float]:
+    """How many values they gave, the sum of those, and how far rounding may move that sum."""
+    count, total, variance = 0, 0.0, 0.0
+    for output in (output for operation in operations for output in operation.outputs or []):
+        if output.total is not None and output.values is not None and (size := math.prod(output.shape)):
+            count, total = count + size, total + float(output.total)
+            squares = size * float(output.values.cpu().double().square().mean()) + float(output.total) ** 2
+            variance += squares * tolerance_for([output.dtype]) ** 2
+    return count, total, math.sqrt(variance)
+
+
+def _unequal_lengths(forward: Pass, replay: Pass) -> Divergence | None:
+    """One pass went on after the other had ended. That may be only for a log, so it is not `lasting`."""
+    if not replay.finished or len(forward.operations) == len(replay.operations):
+        return None
+    end = min(len(forward.operations), len(replay.operations))
+    nothing = Operation("", None, None, [], False)
+    return Divergence([*forward.operations, nothing][end], [*replay.operations, nothing][end], None, False)
 
 
 def bad_replay(segment: Segment) -> tuple[Cause, bool] | None:
@@ -62,7 +111,7 @@ def bad_replay(segment: Segment) -> tuple[Cause, bool] | None:
         found = (
             _line_up(forward, replay)
             if segment.hand_written
-            else diverge(forward.operations, replay.operations)
+            else diverge(forward.operations, replay.operations) or _unequal_lengths(forward, replay)
         )
         if found:
             return _explain(segment, forward, replay, found), found.lasting
@@ -129,8 +178,23 @@ def _explain(segment: Segment, forward: Pass, replay: Pass, found: Divergence) -
             "Decorate forward and backward with `torch.amp.custom_fwd` and `custom_bwd`.",
             found.replay.line,
         )
-    variables = [path for path in changed if path.isidentifier()]
-    if swap or (variables and isinstance(found.inputs and found.inputs[0], Named)):
+    if hooked := [
+        path for path in forward.stamps.keys() | replay.stamps.keys() if _rehooked(path, forward, replay)
+    ]:
+        return cause(
+            f"the hooks on `{min(hooked).rpartition('.')[0]}` changed before the replay: {_symptom(found)}",
+            "Add and remove hooks only before the forward pass or after backward.",
+            watch=min(hooked),
+        )
+    stood_in, parameter = found.inputs or (None, None)
+    if isinstance(stood_in, Fingerprint) and isinstance(parameter, Named) and parameter.name in changed:
+        return cause(
+            f"another tensor stood in for `{parameter.name}` during the forward pass, as under "
+            "`functional_call`, and the replay used the parameter itself",
+            "Swap the weights inside the checkpointed function.",
+        )
+    variables = [path for path in changed if _rebound(path, forward, replay)]
+    if (swap and changed) or (variables and isinstance(found.inputs and found.inputs[0], Named)):
         why = f", because {names_text(variables or changed[:1])} had changed by then" if changed else ""
         return cause(
             f"{swap or _symptom(found)}{why}",
@@ -138,7 +202,7 @@ def _explain(segment: Segment, forward: Pass, replay: Pass, found: Divergence) -
             "bind the loop's variables with `functools.partial` or default arguments.",
         )
     if changed:
-        rebound, path = changed[0].isidentifier(), "model." * changed[0][0].isdigit() + changed[0]
+        rebound, path = changed[0] in variables, "model." * changed[0][0].isdigit() + changed[0]
         return cause(
             f"the replay read `{path}` after it had changed: {_symptom(found)}",
             _PASS_IT_IN,
@@ -147,11 +211,25 @@ def _explain(segment: Segment, forward: Pass, replay: Pass, found: Divergence) -
             watch=None if rebound else changed[0],
         )
     return cause(
-        _symptom(found),
+        swap or _symptom(found),
         "Make the segment depend only on its arguments and parameters: not on state that changes before "
-        "backward, nor on whether gradients are enabled.",
-        found.forward.line,
+        "backward, a `with` block that ends before it, or on whether gradients are enabled."
+        + " They are off in a reentrant forward pass and on in its replay."
+        * segment.reentrant,
+        None if swap else found.forward.line,
     )
+
+
+def _rebound(path: str, forward: Pass, replay: Pass) -> bool:
+    """A variable that names something else now, as opposed to a tensor that was written into."""
+    before, after = forward.stamps[path], replay.stamps[path]
+    return path.isidentifier() and not (before.is_tensor and before.identity == after.identity)
+
+
+def _rehooked(path: str, forward: Pass, replay: Pass) -> bool:
+    module, _, name = path.rpartition(".")
+    seen_by_both = all(f"{module}.training" in record.stamps for record in (forward, replay))
+    return name in HOOKS and seen_by_both and forward.stamps.get(path) != replay.stamps.get(path)
 
 
 def _changed_state(forward: Pass, replay: Pass, found: Divergence) -> list[str]:
@@ -179,7 +257,8 @@ def _changed_state(forward: Pass, replay: Pass, found: Divergence) -> list[str]:
 def _symptom(found: Divergence) -> str:
     name = found.forward.name
     if name != found.replay.name:
-        return f"the replay ran `{found.replay.name}` where the forward pass ran `{name}`"
+        ran = [f"`{operation.name}`" if operation.name else "nothing more" for operation in found[:2]]
+        return f"the replay ran {ran[1]} where the forward pass ran {ran[0]}"
     if not found.inputs:
         return f"`{name}` gave another result in the replay, from the same inputs"
     ours, theirs = map(_value_text, found.inputs)

@@ -14,7 +14,7 @@ from ..._source import Line, raising_line
 from ..._text import shorten
 from ...memory import track_memory
 from ...memory.trace import Trace
-from ..state import State, Tensors, buffers_of, gradients_of
+from ..state import State, Tensors, attributes_of, buffers_of, gradients_of
 from .segments import Runaway, runaways_stopped
 
 Step = Callable[[], Tensor]
@@ -39,6 +39,8 @@ class Run:
     gradients: Tensors = field(default_factory=dict)
     buffers_after_forward: Tensors = field(default_factory=dict)
     buffers: Tensors = field(default_factory=dict)
+    attributes_after_forward: Tensors = field(default_factory=dict)
+    attributes: Tensors = field(default_factory=dict)
     failure: Failure | None = None
     trace: Trace | None = None
 
@@ -64,6 +66,7 @@ def run_step(
                     run.loss, run.connected = loss.detach(), loss.requires_grad
                     if not probe:
                         run.buffers_after_forward = buffers_of(model)
+                        run.attributes_after_forward = attributes_of(model)
                     backward_ran = any(parameter.grad is not None for parameter in model.parameters())
                     state.include_leaves(loss)
                     if run.connected:
@@ -80,6 +83,7 @@ def run_step(
     if complaint is not None:
         raise complaint
     run.gradients, run.buffers = gradients_of(model), buffers_of(model)
+    run.attributes = attributes_of(model)
     run.loss = None if run.loss is None else run.loss.cpu()
     return run
 

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointFunction
 
-from ..._internals.checkpoints import Call, intercepted, replaced, unobserved, version_of
-from ..._source import Line, own_line, running_line
-from ..reachable import reachable
-from .passes import Pass
+from ..._internals.checkpoints import Call, in_backward, intercepted, replaced, unobserved, version_of
+from ..._source import Line, is_own, own_line, running_line
+from ..reachable import Slot, reachable
+from .passes import Pass, leaves
 from .recorder import Recorder
 from .watchpoint import Watchpoint, stamp
 
@@ -46,27 +47,39 @@ class Segment:
         self.module = _module_behind(call.function, self.recorder.module_names)
         self.by_transformers = "transformers" in Path((running_line() or Line("", 0)).file).parts
         self.hidden_output: str | None = None
+        self.stashed: tuple[str, Line | None] | None = None  # a tensor that left it without being returned
         self.roots = _named_arguments(call)
         with unobserved():
             tensors = [value for value in call.args if isinstance(value, Tensor)]
             self.linked = any(tensor.requires_grad for tensor in tensors)
             self.only_integers = bool(tensors) and not any(tensor.is_floating_point() for tensor in tensors)
-            self._inputs = [(tensor.detach(), version_of(tensor)) for tensor in tensors]
-            self.input_overwritten = False
+            self._inputs = {
+                name: (value.detach(), version_of(value))
+                for name, value in self.roots.items()
+                if isinstance(value, Tensor)
+            }
+            self.overwritten_input: str | None = None
             containers = {n: v for n, v in self.roots.items() if not callable(v)} if call.reentrant else {}
             self.hidden_input = _tensor_within(containers, lambda tensor: tensor.requires_grad)
         self.roots = {name: value for name, value in self.roots.items() if not isinstance(value, Tensor)}
         survey.segments.append(self)
 
+    def _input(self, name: str) -> Tensor:
+        return self._inputs[name][0]
+
+    def _slots(self) -> list[Slot]:
+        slots = list(reachable(self.roots, self.recorder.module_names, limit=600, hooks=True))
+        return slots + [Slot(name, t, partial(self._input, name)) for name, (t, _) in self._inputs.items()]
+
     @contextmanager
     def _passing(self, record: Pass, **options: bool) -> Iterator[None]:
         with unobserved():
-            slots = list(reachable(self.roots, self.recorder.module_names, limit=600))
+            slots = self._slots()
             record.stamps = {slot.path: stamp(slot.value) for slot in reversed(slots)}
         if record is self.forward_pass and self.survey.watchpoint:
             self.survey.watchpoint.offer(self.number, slots)
         del slots
-        with self.recorder.recording(record, **options):
+        with self.recorder.recording(record, note_random=self.hand_written is not None, **options):
             yield
 
     def forward(self) -> AbstractContextManager[None]:
@@ -80,8 +93,9 @@ class Segment:
 
     def finish(self) -> None:
         """Let go of the step's tensors."""
-        self.input_overwritten = any(version_of(tensor) != version for tensor, version in self._inputs)
-        self.roots, self._inputs = {}, []
+        changed = (name for name, (tensor, version) in self._inputs.items() if version_of(tensor) != version)
+        self.overwritten_input = next(changed, None)
+        self.roots, self._inputs = {}, {}
 
     def returned(self, output: object) -> None:
         """A reentrant checkpoint tracks a tensor or a tuple of tensors, and looks into nothing else."""
@@ -89,6 +103,20 @@ class Segment:
             with unobserved():
                 if _tensor_within({"output": part}, lambda t: t.is_floating_point() and not t.requires_grad):
                     self.hidden_output = type(part).__name__
+        with unobserved():
+            returned = {id(leaf) for leaf in leaves(output)}
+            alive = {
+                id(tensor): line
+                for made, line in self.forward_pass.made
+                if (tensor := made()) is not None
+                and tensor.is_floating_point()
+                and id(tensor) not in returned
+            }
+            if alive:
+                held = (
+                    (slot.path, alive[id(slot.value)]) for slot in self._slots() if id(slot.value) in alive
+                )
+                self.stashed = next(held, None)
 
 
 def _module_behind(function: Any, names: dict[nn.Module, str]) -> str | None:
@@ -132,12 +160,47 @@ class Survey:
             undo.enter_context(self.recorder.listening())
             for kind in _users_functions():
                 self._follow(kind, undo)
+            self._follow_hooks(undo)
             undo.enter_context(intercepted(lambda call: Segment(self, call)))
             try:
                 yield
             finally:
                 for segment in self.segments:
                     segment.finish()
+
+    def _follow_hooks(self, undo: ExitStack) -> None:
+        """A block under the user's `saved_tensors_hooks` is a segment if unpacking runs it again."""
+        enter, leave = saved_tensors_hooks.__enter__, saved_tensors_hooks.__exit__
+        blocks: list[tuple[object, ExitStack]] = []
+
+        def followed_enter(hooks: Any) -> Any:
+            unpack = hooks.unpack_hook
+            code = getattr(unpack, "__code__", None)
+            if in_backward() or code is None or not is_own(code.co_filename):
+                return enter(hooks)
+            segment = Segment(self, Call(unpack, (), {}, False, True), "saved_tensors_hooks")
+
+            def followed_unpack(packed: Any) -> Any:
+                if segment.replays:
+                    return unpack(packed)
+                with segment.replay():
+                    tensor = unpack(packed)
+                segment.replays[0].differentiated = len(segment.replays[0].operations) > 1
+                return tensor
+
+            with replaced(hooks, "unpack_hook", followed_unpack):
+                result = enter(hooks)
+            blocks.append((hooks, block := undo.enter_context(ExitStack())))
+            block.enter_context(segment.forward())
+            return result
+
+        def followed_leave(hooks: Any, *error: Any) -> Any:
+            if blocks and blocks[-1][0] is hooks:
+                blocks.pop()[1].close()
+            return leave(hooks, *error)
+
+        undo.enter_context(replaced(saved_tensors_hooks, "__enter__", followed_enter))
+        undo.enter_context(replaced(saved_tensors_hooks, "__exit__", followed_leave))
 
     def _follow(self, kind: type[Function], undo: ExitStack) -> None:
         forward, backward, set_up = kind.forward, kind.backward, vars(kind).get("setup_context")
@@ -172,7 +235,8 @@ class Survey:
 
 def _users_functions() -> list[type[Function]]:
     """Every `autograd.Function` from outside PyTorch. Subclasses come first, so they wrap originals."""
-    found, waiting = [], [Function]
+    found: list[type[Function]] = []
+    waiting = [Function]
     while waiting:
         found.append(kind := waiting.pop())
         waiting += kind.__subclasses__()
@@ -201,6 +265,7 @@ def runaways_stopped() -> Iterator[None]:
         return staticmethod(run)
 
     with ExitStack() as undo:
-        for kind in [*_users_functions(), CheckpointFunction]:
+        kinds: list[type[Function]] = [*_users_functions(), CheckpointFunction]
+        for kind in kinds:
             undo.enter_context(replaced(kind, "backward", guarded(kind.backward)))
         yield

@@ -12,11 +12,11 @@ from ..._text import device_text, names_text, size_text
 from ..report import Code, Finding, Report
 from ..state import State, preserved
 from ..tolerance import changed_buffers, differences, tolerance_for
-from .cuts import Cause, cut, describe, refusal
+from .cuts import Cause, cut, describe, forgotten, refusal, stash
 from .replays import Unmatched, bad_replay, is_recomputation
 from .runs import Failure, Run, Step, run_step
 from .segments import Survey
-from .watchpoint import Watchpoint
+from .watchpoint import Watchpoint, sample_of
 
 _BASICS = "01_checkpoint_basics"
 
@@ -49,6 +49,8 @@ class _Audit:
         self.segments = [segment for segment in survey.segments if is_recomputation(segment)]
         self.switchable = [segment for segment in self.segments if not segment.hand_written]
         self.cuts = [cause for segment in survey.segments if (cause := cut(segment))]
+        self.cuts += filter(None, (forgotten(segment, self.written.gradients) for segment in self.segments))
+        self.unsteady: list[str] = []  # attributes that differ between equal runs, such as timings
         self.replays: list[tuple[Cause, bool]] = []
         for segment in self.segments:
             try:
@@ -87,6 +89,7 @@ class _Audit:
                 "outside the model."
             )
             return None
+        self.unsteady = changed_buffers(again.attributes, self.written.attributes, 1e-6)
         plain = self.run(checkpoints_off(), probe=True)
         if plain.failure:
             why = "did not fit in memory" if plain.failure.out_of_memory else f"raised “{plain.failure.text}”"
@@ -111,6 +114,7 @@ class _Audit:
     def judge_against(self, plain: Run) -> None:
         difference = differences(self.written.gradients, plain.gradients, self.tolerance)
         cuts = [cause for cause in self.cuts if not cause.segment.hand_written]
+        stashes = [cause for segment in self.switchable if (cause := stash(segment))]
         # Coarse arithmetic can hide a small fault in the gradients that the replay itself shows clearly.
         replays = [
             cause for cause, lasting in self.replays if difference or (lasting and difference.error > 1e-5)
@@ -122,13 +126,15 @@ class _Audit:
             effect = f"{_count(difference.missing)} no gradient, and would get one without checkpoints."
             if difference.wrong and not replays:
                 effect += f" {len(difference.wrong)} more get only a part of theirs."
-            self.find("missing-gradient", guilty or replays, effect, difference.missing)
+            self.find("missing-gradient", guilty or replays or stashes, effect, difference.missing)
             if not self.written.connected:
                 effect = "The loss has no graph at all, so `backward()` would raise an error."
                 self.find("step-fails", guilty, effect, [])
         if replays or (difference.wrong and not difference.missing):
             effect = f"The gradients differ from those without checkpoints by {_share(difference.error)}."
-            self.find("wrong-gradient", replays or cuts, effect, difference.wrong or _parameters(replays))
+            self.find(
+                "wrong-gradient", replays or cuts or stashes, effect, difference.wrong or _parameters(replays)
+            )
         if not self.report.findings and plain.connected:
             count = sum(gradient is not None for gradient in plain.gradients.values())
             calls = f"{len(self.switchable)} checkpoint call{'s' * (len(self.switchable) > 1)}"
@@ -170,6 +176,39 @@ class _Audit:
                 segment,
             )
             self.find("buffer-drift", [cause], "So each step updates buffers twice.", drifted)
+        elif not self.report.findings and (names := self.advanced_twice(plain)):
+            segment = replayed.get(writer(names[0]) or "", self.segments[0])
+            cause = Cause(
+                f"The replay of {describe(segment)} updates {names_text(names)} again.",
+                "Return what the update needs from the checkpoint, and make the update outside it.",
+                segment.line,
+                segment,
+            )
+            self.find("buffer-drift", [cause], "So it advances twice in each step.", names)
+
+    def advanced_twice(self, plain: Run | None) -> list[str]:
+        """Running state outside buffers, but not a value of the forward pass that is stored again."""
+        if plain is None:
+            return []
+        ours = self.written.attributes
+        in_backward = changed_buffers(ours, self.written.attributes_after_forward, min(self.tolerance, 1e-3))
+        unlike_plain = changed_buffers(ours, plain.attributes, min(self.tolerance, 1e-3))
+        stamps = [item for segment in self.segments for item in segment.forward_pass.stamps.items()]
+
+        def seen_in_forward(name: str) -> bool:
+            if (value := ours.get(name)) is None:
+                return True
+            texts = {sample_of(value)}
+            if value.ndim == 0:
+                texts |= {repr(value.item()), repr(value.item()).removesuffix(".0")}
+            last = "." + name.rpartition(".")[2]
+            return any(
+                (s.sample if s.is_tensor else s.detail) in texts for p, s in stamps if p.endswith(last)
+            )
+
+        return [
+            n for n in in_backward if n in unlike_plain and n not in self.unsteady and not seen_in_forward(n)
+        ]
 
     def judge_failure(self, failure: Failure) -> None:
         if failure.bad_arguments:

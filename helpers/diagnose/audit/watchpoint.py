@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._internals.checkpoints import unobserved, version_of
 from ..._source import Line, is_own
 from ..reachable import Slot
+from ..state import is_dense
 from .passes import random_states
 
 
@@ -21,6 +22,17 @@ class Stamp(NamedTuple):
     identity: int | None
     detail: object  # a plain value, a container's length, or a tensor's version
     is_tensor: bool = False
+    sample: str | None = None  # of a tensor's values: writing through `.data` or NumPy leaves its version
+
+
+def sample_of(tensor: Tensor) -> str | None:
+    if type(tensor) not in (Tensor, nn.Parameter) or not is_dense(tensor):
+        return None
+    try:
+        flat = tensor.detach().reshape(-1)
+        return repr(flat[:: len(flat) // 31 | 1].tolist())
+    except RuntimeError:  # such as a tensor inside vmap
+        return None
 
 
 def stamp(value: Any) -> Stamp:
@@ -28,7 +40,7 @@ def stamp(value: Any) -> Stamp:
     if kind in (bool, int, float, str, type(None)):
         return Stamp(None, repr(value))
     if issubclass(kind, Tensor):
-        return Stamp(id(value), version_of(value), True)
+        return Stamp(id(value), version_of(value), True, sample_of(value))
     if issubclass(kind, list | dict | set | deque):
         return Stamp(id(value), len(value))
     return Stamp(None if callable(value) and not hasattr(value, "training") else id(value), None)
