@@ -10,7 +10,13 @@ from helpers.display.panels.panel import Panel
 from .timing import machine
 
 # Each panel that reruns on a toggle, with its target in seconds.
-PANELS = {"checkpoint_panel": 0.3, "ddp_panel": 1.0, "gradnorm_panel": 0.3, "accumulation_panel": 0.3}
+PANELS = {
+    "checkpoint_panel": 0.3,
+    "ddp_panel": 1.0,
+    "gradnorm_panel": 0.3,
+    "accumulation_panel": 0.3,
+    "bert_panel": 0.3,
+}
 
 
 def toggle_seconds(panel: Panel, toggles: int = 100) -> list[float]:

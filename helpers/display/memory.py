@@ -103,6 +103,7 @@ def _draw(axes: Axes, trace: Trace, scale: int) -> dict[str, Any]:
     axes.annotate(
         f"peak {size_text(trace.total_peak)}", (times[at], tops[-1, at]), (0, 5),
         textcoords="offset points", ha=side, size=8.5, weight="bold", color=INK,
+        bbox={"facecolor": "white", "linewidth": 0, "pad": 1},
     )  # fmt: skip
     return areas
 

@@ -17,6 +17,7 @@ from .memory import COLOURS, layers_of, phase_label, unit_for
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 56, 408, 48, 188
 _DASHES = ("", "", "6 3", "8 3 2 3", "2 3", "10 3", "", "")
+_HALO = 'font-weight="bold" stroke="white" stroke-width="4" paint-order="stroke"'
 _STRIPES = (
     '<pattern id="stripes" width="6" height="6" patternUnits="userSpaceOnUse" patternTransform="rotate(45)">'
     f'<rect width="4.8" height="6" fill="{COLOURS["recomputed activations"]}"/></pattern>'
@@ -100,7 +101,7 @@ def sketch_memory(
     at, peak = tops[-1].argmax(), f"peak {size_text(trace.total_peak)}"
     label, anchor = (f"{peak} ▾", "end") if times[at] > end / 2 else (f"▾ {peak}", "start")
     x = sketch.x(times[at]) + (3 if anchor == "end" else -3)
-    sketch.text(x, sketch.y(tops[-1, at]) - 3, label, f'text-anchor="{anchor}" font-weight="bold"')
+    sketch.text(x, sketch.y(tops[-1, at]) - 3, label, f'text-anchor="{anchor}" {_HALO}')
     return sketch.finish("time (ms)", f"memory ({unit})", f"It has a {peak}.")
 
 
