@@ -16,6 +16,33 @@
 # **Time:** about 50 minutes; Run All takes one or two. You need to have written a PyTorch training loop.
 # Run the cells in order, and edit any of them: every figure is measured on your machine.
 
+# %% tags=["setup"]
+# @title Set-up: run this cell first. It installs the course on Colab, and nothing anywhere else.
+def set_up(course):
+    import importlib.util
+    import subprocess
+    import sys
+
+    class SetUpError(Exception):
+        def _render_traceback_(self):  # show the message alone
+            return str(self).splitlines()
+
+    if not importlib.util.find_spec("autograd_clinic"):
+        if "google.colab" not in sys.modules:
+            raise SetUpError("This kernel lacks the course. Use `python start.py` or `autograd-clinic lab`.")
+        if not course:
+            raise SetUpError("On Colab, use a notebook written by `autograd-clinic export colab FOLDER`.")
+        print("Installing the course...", flush=True)
+        command = [sys.executable, "-m", "pip", "install", "--no-deps", course]
+        if (pip := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise SetUpError(f"{pip.stderr}\nCould not install the course from {course}")
+        importlib.invalidate_caches()
+    if problem := importlib.import_module("autograd_clinic.course.set_up").finish():
+        raise SetUpError(problem)
+
+
+set_up(course=None)  # fmt: skip
+
 # %%
 import warnings
 

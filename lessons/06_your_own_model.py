@@ -34,7 +34,7 @@ def set_up(course):
 
     if not importlib.util.find_spec("autograd_clinic"):
         if "google.colab" not in sys.modules:
-            raise SetUpError("This kernel lacks the course. Open the notebook with `python start.py`.")
+            raise SetUpError("This kernel lacks the course. Use `python start.py` or `autograd-clinic lab`.")
         if not course:
             raise SetUpError("On Colab, use a notebook written by `autograd-clinic export colab FOLDER`.")
         print("Installing the course...", flush=True)

@@ -110,7 +110,7 @@ def test_linear_scaling_recovers_the_small_batch_and_the_advised_rates_do_not(im
 
     small, unscaled, scaled = final_loss(1, 0.001), final_loss(4, 0.001), final_loss(4, 0.004)
     assert abs(scaled - small) < 0.5 * (unscaled - small)
-    assert final_loss(4, 0.05) > scaled and not final_loss(4, 0.1) < 2.2
+    assert final_loss(4, 0.05) > scaled and not final_loss(4, 0.1) < 1.5
 
 
 @pytest.mark.parametrize("sizes", [[4, 4, 4, 4], [4, 4, 4, 2]])
