@@ -52,14 +52,20 @@ def beside_others(name: str, model: torch.nn.Module, inputs: torch.Tensor) -> No
 def on_a_longer_run() -> None:
     model, inputs = transformer(2)
 
+    def run(steps: int) -> None:
+        for _ in range(steps):
+            model(inputs).sum().backward()
+            model.zero_grad()
+
     def probed(steps: int) -> int:
         with track_memory(model) as trace:
-            for _ in range(steps):
-                model(inputs).sum().backward()
-                model.zero_grad()
+            run(steps)
         return trace.total_peak
 
-    seconds = median_seconds({"short": partial(probed, 4), "long": partial(probed, 40)}, 5, warm_ups=1)
+    runs = {"short": partial(probed, 4), "long": partial(probed, 40)}
+    seconds = median_seconds(
+        runs | {"bare short": partial(run, 4), "bare long": partial(run, 40)}, 7, warm_ups=1
+    )
     sizes = []
     for steps in 4, 40:
         tracemalloc.start()
@@ -67,7 +73,8 @@ def on_a_longer_run() -> None:
         sizes.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     print(
-        f"40 steps against 4: {seconds['long'] / seconds['short']:.1f} times the time, and "
+        f"40 steps against 4: {seconds['long'] / seconds['short']:.1f} times the time (without the probe, "
+        f"{seconds['bare long'] / seconds['bare short']:.1f}), and "
         f"{sizes[1] / sizes[0]:.1f} times the probe's Python memory ({size_text(sizes[1])})."
     )
 

@@ -77,7 +77,7 @@ def python_memory(steps: int, leaks: bool, watched: bool) -> int:
 CASES: list[tuple[str, Callable[[int], tuple[nn.Module, Tensor]], int]] = [
     ("ResNet-20", resnet20, 24),
     ("transformer", transformer, 8),
-    ("64 narrow blocks", narrow_transformer, 4),
+    ("64 narrow blocks", narrow_transformer, 5),
 ]
 
 

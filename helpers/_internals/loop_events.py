@@ -46,6 +46,18 @@ def around_backward(around: Callable[[Backward, Callable[[], Any]], Any]) -> Any
     return _replaced(torch.autograd, "_engine_run_backward", wrapper)
 
 
+@contextmanager
+def around_zero_grad(context: Callable[[], Any]) -> Iterator[None]:
+    """Clearing gradients touches every parameter several times, and makes nothing worth watching."""
+
+    def wrapper(zero_grad: Any, *args: Any, **kwargs: Any) -> Any:
+        with context():
+            return zero_grad(*args, **kwargs)
+
+    with _replaced(torch.optim.Optimizer, "zero_grad", wrapper), _replaced(nn.Module, "zero_grad", wrapper):
+        yield
+
+
 def on_new_hook(notify: Callable[[RemovableHandle], None]) -> Any:
     """A context in which `notify` gets the handle of every hook that is registered."""
 

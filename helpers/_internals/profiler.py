@@ -1,6 +1,7 @@
 """Reads the allocator's events from PyTorch's profiler, as one flat list in time order."""
 
 import ctypes
+import gc
 import os
 import threading
 from collections.abc import Iterator
@@ -95,7 +96,20 @@ def _record() -> Iterator[Recording]:
             torch.autograd._enable_record_function(True)
             if torch.autograd._profiler_enabled():  # unless a profiler inside the block has stopped ours
                 profiler.__exit__(None, None, None)
-    recording.events = _flatten(profiler.kineto_results.experimental_event_tree(), recording.notes)
+    with collector_paused():
+        recording.events = _flatten(profiler.kineto_results.experimental_event_tree(), recording.notes)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Reading a long record makes many objects and no cycles, so Python's collector would only waste time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _flatten(roots: list[Any], notes: list[object]) -> list[Event]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .._internals.profiler import Event, Recording, record
+from .._internals.profiler import Event, collector_paused, Recording, record
 from .ledger import read_events
 from .notes import Annotator, Enter
 from .trace import Trace
@@ -56,7 +56,8 @@ def track_memory(
             yield trace
             synchronize()
     _warn_of_unseen_modules(recording)
-    measured = read_events(recording.events, chosen or _device_used(recording.events))
+    with collector_paused():
+        measured = read_events(recording.events, chosen or _device_used(recording.events))
     if measured.device.type == "cuda":
         measured = measured._replace(
             cuda_allocated_peak=torch.cuda.max_memory_allocated(measured.device),

@@ -58,6 +58,8 @@ def accumulate(
                 if ranks.hooked and parameter.grad is not None:
                     parameter.grad = parameter.grad.clone()  # it may lie in a bucket that DDP will write to
                 gradient.set_aside(parameter)
+                if parameter.requires_grad:
+                    gradient.own.add(id(parameter))
             for batch in micro_batches:
                 loss, count = _checked(loss_fn(batch))
                 totals.batches += 1
@@ -65,7 +67,7 @@ def accumulate(
                 if count or (loss.requires_grad and not loss.isnan()):
                     gradient.add(loss, count)
                 if count or not loss.isnan():
-                    totals.loss += loss.detach().to(torch.promote_types(loss.dtype, torch.float32))
+                    totals.loss += _value(loss)
                 totals.count += count
                 del batch, loss
         if not totals.batches:
@@ -94,6 +96,7 @@ class _GradientSum:
     def __init__(self, scaler: GradScaler | None) -> None:
         self.scaler = scaler
         self.unit = 0.0
+        self.own: set[int] = set()  # the ids of the model's parameters
         # By id: the tensor, and its earlier gradient. Weak, so that an input that requires grad is freed.
         self.earlier: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
 
@@ -117,16 +120,19 @@ class _GradientSum:
                 "The loss does not require grad. Look for no_grad, detach() or a wholly frozen model."
             )
         for leaf in _leaves(loss):  # loss_fn may train tensors that are not the model's
-            self.set_aside(leaf)
+            if id(leaf) not in self.own:
+                self.set_aside(leaf)
         # Backward starts from about a mean. A sum's gradient, times the scaler's factor, overflows float16.
         if not self.unit:
             self.unit = count or 1.0
         elif count > 2 * self.unit:
             self.change_unit(count)
-        share = loss / self.unit
         kind = loss.device.type
         with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
-            (share if self.scaler is None else self.scaler.scale(share)).backward()
+            if self.scaler is None:
+                torch.autograd.backward(loss, torch.full_like(loss, 1 / self.unit))
+            else:
+                self.scaler.scale(loss / self.unit).backward()
 
     @torch.no_grad()
     def change_unit(self, unit: float) -> None:
@@ -155,6 +161,11 @@ class _GradientSum:
             if earlier is not None and tensor.grad is earlier:
                 earlier.zero_()
             tensor.grad = earlier
+
+
+def _value(loss: Tensor) -> Tensor | float:
+    """On a GPU it stays a tensor, since reading a number would make the loop wait."""
+    return loss.item() if loss.is_cpu else loss.detach().to(torch.promote_types(loss.dtype, torch.float32))
 
 
 def _all_zeros(grad: Tensor) -> bool:

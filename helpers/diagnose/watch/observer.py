@@ -82,6 +82,7 @@ class _Observer(TorchFunctionMode):
             stack.enter_context(loop_events.around_backward(self.backward))
             stack.enter_context(loop_events.on_new_hook(self.new_hook))
             stack.enter_context(loop_events.keeping_fast_paths(self))
+            stack.enter_context(loop_events.around_zero_grad(self.unobserved))
             stack.callback(loop_events.leave, self)
             loop_events.enter(self)
             yield
@@ -94,6 +95,10 @@ class _Observer(TorchFunctionMode):
         if name in _MAKE_NOTHING and not self.gradients.tracing:
             return result
         if isinstance(result, Tensor):
+            in_the_middle = _ENDS < self.position < self.skip_until - 1 and not self.census.in_backward
+            if in_the_middle and result.requires_grad and args and result is not args[0]:
+                self.position += 1
+                return result
             made: Any = (result,)
         elif isinstance(result, tuple) and result and isinstance(result[0], Tensor):
             made = [item for item in result if isinstance(item, Tensor)]
@@ -122,8 +127,6 @@ class _Observer(TorchFunctionMode):
             if self.passes < _MOST_PASSES:
                 self.note_parameters(args, made[0])
             self.position += 1
-            if _ENDS < self.position < self.skip_until and made[0] is not source:
-                return
         site = self.sites.here(3)
         if self.gradients.tracing and not census.in_backward:
             self.gradients.trace(name, args, kwargs, result, site)
