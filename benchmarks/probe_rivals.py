@@ -62,18 +62,18 @@ def on_a_longer_run() -> None:
             run(steps)
         return trace.total_peak
 
-    runs = {"short": partial(probed, 4), "long": partial(probed, 40)}
+    runs = {"short": partial(probed, 10), "long": partial(probed, 100)}
     seconds = median_seconds(
-        runs | {"bare short": partial(run, 4), "bare long": partial(run, 40)}, 7, warm_ups=1
+        runs | {"bare short": partial(run, 10), "bare long": partial(run, 100)}, 5, warm_ups=1
     )
     sizes = []
-    for steps in 4, 40:
+    for steps in 10, 100:
         tracemalloc.start()
         probed(steps)
         sizes.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     print(
-        f"40 steps against 4: {seconds['long'] / seconds['short']:.1f} times the time (without the probe, "
+        f"100 steps against 10: {seconds['long'] / seconds['short']:.1f} times the time (without the probe, "
         f"{seconds['bare long'] / seconds['bare short']:.1f}), and "
         f"{sizes[1] / sizes[0]:.1f} times the probe's Python memory ({size_text(sizes[1])})."
     )

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .._internals.profiler import Event, collector_paused, Recording, record
+from .._internals.profiler import Event, Recording, collector_paused, record
 from .ledger import read_events
 from .notes import Annotator, Enter
 from .trace import Trace
