@@ -15,6 +15,7 @@ from .notes import Note, show
 COLOURS = dict(zip(CATEGORIES, (BLUE, PURPLE, SKY, ORANGE, GREEN, "#C8C8C8"), strict=True))
 _HATCHES = dict(zip(CATEGORIES, ("", "xx", "..", "", "///", ""), strict=True))
 _SHORT = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
+MOST_PHASES = 9  # with more, their marks would hide the picture
 _COLUMNS = 600  # about one for each pixel
 
 
@@ -90,7 +91,7 @@ def _draw(axes: Axes, trace: Trace, scale: int) -> dict[str, Any]:
     axes.set_xlim(0, end)
     across = axes.get_xaxis_transform()
     pixels = axes.get_position().width * 100 * axes.get_figure(root=True).get_figwidth()  # type: ignore[union-attr]
-    for name, start, stop in trace.phases if len(trace.phases) <= 40 else []:
+    for name, start, stop in trace.phases if len(trace.phases) <= MOST_PHASES else []:
         room = 1000 * (stop - start) / end * pixels
         axes.axvline(1000 * start, color=GREY, linewidth=0.6, linestyle=":")
         text = phase_label(name, room)

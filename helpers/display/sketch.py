@@ -13,7 +13,7 @@ from ..memory.trace import CATEGORIES, Trace
 from . import markup
 from .chart import GREY, INK
 from .curves import STYLES, Series, points, subtitle
-from .memory import COLOURS, layers_of, phase_label, unit_for
+from .memory import COLOURS, MOST_PHASES, layers_of, phase_label, unit_for
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 56, 408, 48, 188
 _DASHES = ("", "", "6 3", "8 3 2 3", "2 3", "10 3", "", "")
@@ -90,7 +90,7 @@ def sketch_memory(
             upper, lower = top.repeat(2)[:-1], (top - layer).repeat(2)[:-1]
             sketch.path(np.r_[edge, edge[::-1]], np.r_[upper, lower[::-1]], f'fill="{paint}"')
             sketch.key(name, f'stroke="{paint}" stroke-width="10"')
-    for name, start, stop in trace.phases if len(trace.phases) <= 40 else []:
+    for name, start, stop in trace.phases if len(trace.phases) <= MOST_PHASES else []:
         sketch.path([1000 * start] * 2, list(sketch.ys), f'stroke="{GREY}" stroke-dasharray="1 3"')
         label = phase_label(name, sketch.x(1000 * stop) - sketch.x(1000 * start))
         sketch.text(sketch.x(500 * (start + stop)), _TOP + 9, label, 'text-anchor="middle" fill="#555"')
