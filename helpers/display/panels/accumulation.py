@@ -28,11 +28,11 @@ _CAUSES = {
 _HISTORY = "`outputs` still leads to every earlier graph, so each update is slower and larger than the last"
 
 
-def _rows(method: str, size: int) -> dict[str, list[Control]]:
+def _rows(method: str, size: int, steps: tuple[int, ...] = (1, 2, 4, 8)) -> dict[str, list[Control]]:
     return {
         "Method": [Choice("method", _METHODS, method)],
         "Micro-batch size": [Slider("size", (2, 4, 8, 16), size)],
-        "Steps in an update": [Slider("steps", (1, 2, 4, 8), 4)],
+        "Steps in an update": [Slider("steps", steps, 4)],
         "Reset (concatenate only)": [Choice("reset", _RESETS, "new")],
         "Options": [
             Toggle("retain_graph", "retain_graph=True"),
@@ -89,7 +89,8 @@ def accumulation_panel() -> Panel:
         tone: markup.Tone = "bad" if error > _ROUNDING or ours.holds_history else "good"
         return View(verdict, tone, [markup.code(settings.source()) + markup.table(rows), chart])
 
-    return Panel("Two updates, your settings", _rows("concatenate", 8), run)
+    # More steps would take a toggle past 300 ms.
+    return Panel("Two updates, your settings", _rows("concatenate", 8, steps=(1, 2, 3, 4, 5)), run)
 
 
 def accumulation_training_panel(data: Cifar10) -> Panel:
