@@ -154,7 +154,6 @@ def new_forwards(c):
     ],
 )
 def test_every_method_gives_the_same_gradients_at_its_own_price(case, method, passes, least, most):
-    """003-4, 003-8 and 003-9."""
     found, visits = [], []
     case.model.trunk[0][0].bias.register_hook(lambda _: visits.append(1))
     peak = case.peak(lambda: found.extend(method(case)))
@@ -164,19 +163,16 @@ def test_every_method_gives_the_same_gradients_at_its_own_price(case, method, pa
 
 
 def test_retaining_nearly_doubles_a_loops_peak_and_does_not_grow(case):
-    """003-1."""
     one, three, six = (case.loop(steps, True, lambda _, total: total.item()) for steps in (1, 3, 6))
     assert one < 1.2 and 1.8 < three < 2.1 and six == pytest.approx(three, rel=0.01)
 
 
 def test_an_undetached_log_leaks_a_graph_a_step_only_if_retained(case):
-    """003-2."""
     three, six = (case.loop(steps, True, lambda _, total: total) for steps in (3, 6))
     assert 0.8 < (six - three) / 3 < 1 and case.loop(6, False, lambda _, total: total) < 1.01
 
 
 def test_undetached_initial_losses_cost_one_graph_and_fail_if_differentiated(case):
-    """003-3."""
     four, seven = (case.loop(n, True, lambda step, total: None if step else total) for n in (4, 7))
     assert 2.6 < four < 3 and seven == pytest.approx(four, rel=0.01)
     initial = torch.stack(case.losses())
@@ -187,7 +183,6 @@ def test_undetached_initial_losses_cost_one_graph_and_fail_if_differentiated(cas
 
 
 def test_one_graph_cannot_be_walked_twice_without_retaining(case):
-    """003-4."""
     losses = case.losses()
     with pytest.raises(RuntimeError, match="a second time"):
         [grad(loss, case.W) for loss in losses]
@@ -195,7 +190,6 @@ def test_one_graph_cannot_be_walked_twice_without_retaining(case):
 
 @pytest.mark.parametrize("weights", [(1.0, 1.0), (0.5, 1.5), (1.5, 0.5)])
 def test_the_posted_subtraction_is_right_only_at_weights_of_one(weights):
-    """003-5 and 003-6."""
     case = Case(weights)
     losses = case.losses()
     (first,) = case.each(losses[:1])
@@ -217,7 +211,6 @@ def test_the_posted_subtraction_is_right_only_at_weights_of_one(weights):
     ],
 )
 def test_an_optimizer_step_spoils_the_graph_and_sometimes_grad(case, kind, options, changed):
-    """003-7."""
     losses = case.losses()
     case.total(losses).backward(retain_graph=True)
     before = case.W.grad.clone()
@@ -228,7 +221,6 @@ def test_an_optimizer_step_spoils_the_graph_and_sometimes_grad(case, kind, optio
 
 
 def test_a_copy_has_a_gradient_only_if_it_was_used(case):
-    """003-8."""
     with pytest.raises(RuntimeError, match="not have been used"):
         grad(case.losses()[0], case.W.clone())
     copy = case.W.clone()
@@ -237,7 +229,6 @@ def test_a_copy_has_a_gradient_only_if_it_was_used(case):
 
 
 def test_learnable_weights_receive_the_losses_as_their_gradient(case):
-    """003-10."""
     case.w.requires_grad_()
     losses = case.losses()
     case.total(losses).backward()
@@ -245,7 +236,6 @@ def test_learnable_weights_receive_the_losses_as_their_gradient(case):
 
 
 def test_grad_and_reentrant_checkpoints(case):
-    """003-11."""
     model, x = case.model, case.x.requires_grad_()
     with pytest.raises(RuntimeError, match="incompatible with"):
         grad(checkpoint(model.heads[0], model.shared(model.trunk(x)), use_reentrant=True).sum(), case.W)
@@ -256,14 +246,12 @@ def test_grad_and_reentrant_checkpoints(case):
 
 
 def test_torchviz_shows_a_parameter_as_one_box():
-    """003-V1."""
     weights = torch.nn.Parameter(torch.ones(2))
     assert len(make_dot(weights).body) == 1
     assert "<svg" in draw_graph(weights, names={"weights": weights}).svg
 
 
 def test_only_a_running_sums_picture_grows(case):
-    """003-V2."""
     running, log, latest, summed = 0, [], [], []
     for _ in range(3):
         log.append(case.total(case.losses()))
