@@ -1,4 +1,5 @@
 import copy
+import gc
 import inspect
 import subprocess
 import sys
@@ -63,6 +64,7 @@ def test_peak_is_the_allocators_and_training_is_unchanged(kind, depth, mode, ste
     measured, x = Chain(kind, depth, mode), batch()
     bare = copy.deepcopy(measured)
     optimizer, bare_optimizer = torch.optim.Adam(measured.parameters()), torch.optim.Adam(bare.parameters())
+    gc.collect()  # the raw events would include the release of garbage from an earlier profile
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as reference:
         train(bare, bare_optimizer, x, steps)
     events = sorted(
