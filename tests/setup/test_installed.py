@@ -8,6 +8,7 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -123,7 +124,10 @@ def test_widget_callbacks_stay_on_the_main_shell(server, user):
 
 def test_the_kernel_is_this_python_despite_another_of_its_name(server):
     ask(server, "api/kernels", data=b'{"name": "python3"}')
-    commands = [child.cmdline() for child in server.process.children()]
+    commands = []
+    for child in server.process.children():
+        with suppress(psutil.NoSuchProcess):  # the server also starts programs that end at once
+            commands.append(child.cmdline())
     (kernel,) = [command for command in commands if "ipykernel_launcher" in command]
     assert kernel[0] == server.process.cmdline()[0]
 
