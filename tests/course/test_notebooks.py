@@ -3,25 +3,18 @@ import re
 
 import nbformat
 import pytest
+from notebook_run import assert_runs_and_marks_rightly, noise, outputs
 
 import helpers
 from helpers import kit
-from helpers.course.build import ROOT, SOURCES, execute, read_lesson
-from helpers.course.editions import has_tag, with_solutions
+from helpers.course.build import ROOT, SOURCES, read_lesson
+from helpers.course.editions import has_tag
 
 pytestmark = pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.stem)
 
 
 def committed(source):
     return nbformat.read(ROOT / "notebooks" / f"{source.stem}.ipynb", as_version=4)
-
-
-def outputs(notebook):
-    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
-
-
-def noise(notebook):
-    return [o for o in outputs(notebook) if o.output_type == "error" or o.get("name") == "stderr"]
 
 
 def test_the_committed_notebook_is_in_step_with_its_source(source):
@@ -57,17 +50,7 @@ def test_the_notebook_uses_only_public_names(source):
 
 
 def test_run_all_passes_with_the_stubs_and_the_solutions_are_correct(source):
-    """One run has both, each solution just after its stub. The data is CIFAR-10 if it is on disk."""
     notebook = read_lesson(source)
-    solutions = {cell.id: cell for cell in with_solutions(notebook).cells if has_tag(cell, "solution")}
-    notebook.cells = [solutions.get(cell.id, cell) for cell in notebook.cells]
-    execute(notebook)
-    assert not noise(notebook)
-    assert "No error this time" not in str(outputs(notebook))
-
-    def marks(tag):
-        return [cell.outputs[-1].data["text/plain"] for cell in notebook.cells if has_tag(cell, tag)]
-
-    assert len(marks("exercise")) == len(solutions) == sum(has_tag(c, "hint") for c in notebook.cells) >= 3
-    assert [mark for mark in marks("exercise") if mark.startswith("Correct")] == []
-    assert [mark for mark in marks("solution") if not mark.startswith("Correct")] == []
+    counts = {sum(has_tag(cell, tag) for cell in notebook.cells) for tag in ("exercise", "hint", "solution")}
+    assert len(counts) == 1
+    assert_runs_and_marks_rightly(notebook)
