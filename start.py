@@ -287,7 +287,7 @@ def pack(folder: Path, cpu: bool) -> int:
     pip("wheel", *into, f".[{COURSE}]", "hatchling", "editables")  # the last two build the installation
     (wheels / f"{this_python()}.txt").write_text("This folder holds every wheel that this Python needs.\n")
 
-    if run(PYTHON, "-m", "autograd_clinic.course.fetch", str(folder / "data")) != 0:
+    if run(PYTHON, "-m", "helpers.course.fetch", str(folder / "data")) != 0:
         sys.exit("The wheels are packed, but CIFAR-10 is not. Mend that, and pack again.")
     print(f"\nPacked for {this_python()}. Copy {folder} to each machine, and run `python start.py` in it.")
     return 0

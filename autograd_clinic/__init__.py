@@ -1,11 +1,57 @@
-"""The `helpers` package under a second name, for projects that have a `helpers` of their own.
+"""Instruments for the training bugs that come with saving memory in PyTorch.
 
-The modules are loaded from the `helpers` folder beside this one, as `autograd_clinic.*`.
-The name `helpers` is never imported, so it stays free.
+Each name loads its own module on first use, so importing the package costs nothing.
 """
 
-from pathlib import Path as _Path
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
-_source = _Path(__file__).resolve().parent.parent / "helpers" / "__init__.py"
-__path__ = [str(_source.parent)]
-exec(compile(_source.read_text(encoding="utf-8"), str(_source), "exec"))
+if TYPE_CHECKING:
+    from autograd_clinic.data import load_cifar10
+    from autograd_clinic.diagnose.audit import audit
+    from autograd_clinic.diagnose.compare import compare
+    from autograd_clinic.diagnose.watch import watch
+    from autograd_clinic.fit import fit_memory
+    from autograd_clinic.memory import track_memory
+    from autograd_clinic.render.graph import draw_graph
+    from autograd_clinic.training.accumulation import accumulate
+    from autograd_clinic.training.gradnorm import GradNorm
+    from autograd_clinic.training.ranks import run_ranks
+
+__all__ = [
+    "GradNorm",
+    "accumulate",
+    "audit",
+    "compare",
+    "draw_graph",
+    "fit_memory",
+    "load_cifar10",
+    "run_ranks",
+    "track_memory",
+    "watch",
+]
+
+_HOMES = {
+    "GradNorm": ".training.gradnorm",
+    "accumulate": ".training.accumulation",
+    "audit": ".diagnose.audit",
+    "compare": ".diagnose.compare",
+    "draw_graph": ".render.graph",
+    "fit_memory": ".fit",
+    "load_cifar10": ".data",
+    "run_ranks": ".training.ranks",
+    "track_memory": ".memory",
+    "watch": ".diagnose.watch",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "data":
+        return _import_module(".data", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

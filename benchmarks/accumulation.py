@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from autograd_clinic._text import size_text, table_text
 from helpers import accumulate, track_memory
-from helpers._text import size_text, table_text
 from helpers.models.lenet import LeNet
 
 from .timing import machine, median_seconds

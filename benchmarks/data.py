@@ -21,7 +21,7 @@ def compare() -> None:
     from torchvision import datasets, transforms
 
     # By its path, since that environment need not have the libraries that download and decode.
-    spec = spec_from_file_location("dataset", ROOT / "helpers" / "data" / "dataset.py")
+    spec = spec_from_file_location("dataset", ROOT / "autograd_clinic" / "data" / "dataset.py")
     assert spec is not None and spec.loader is not None
     spec.loader.exec_module(dataset := module_from_spec(spec))
     ours = dataset.Split(

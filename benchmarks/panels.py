@@ -5,7 +5,7 @@ import time
 from statistics import quantiles
 
 from helpers import kit
-from helpers.display.panels.panel import Panel
+from helpers.panels.panel import Panel
 
 from .timing import machine
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from autograd_clinic._text import size_text, table_text
 from helpers import track_memory
-from helpers._text import size_text, table_text
 
 from .timing import machine, median_seconds
 

@@ -9,8 +9,8 @@ import torch
 from torch.autograd.profiler import profile
 from torch.distributed._tools.mem_tracker import MemTracker
 
+from autograd_clinic._text import size_text
 from helpers import track_memory
-from helpers._text import size_text
 
 from .probe import CASES, transformer
 from .timing import median_seconds

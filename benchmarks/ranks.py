@@ -2,8 +2,8 @@
 
 import time
 
+from autograd_clinic.training.ranks import launch
 from helpers import run_ranks
-from helpers.training.ranks import launch
 
 
 def seconds() -> float:

@@ -11,8 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from autograd_clinic._text import size_text, table_text
 from helpers import watch
-from helpers._text import size_text, table_text
 
 from .probe import resnet20, transformer
 from .timing import machine, median_seconds

@@ -1,55 +1,36 @@
-"""Instruments for the training bugs that come with saving memory in PyTorch.
+"""The course: its kit, models, scenarios, panels and exercises, and the instruments of `autograd_clinic`.
 
-Each name loads its own module on first use, so importing the package costs nothing.
+Each instrument is loaded on first use, so importing the package costs nothing.
 """
 
+import sys as _sys
 from importlib import import_module as _import_module
+from importlib.util import module_from_spec as _module_from_spec
 from typing import TYPE_CHECKING
 
+import autograd_clinic as _library
+from autograd_clinic.course import hidden_helpers as _hidden_helpers
+
 if TYPE_CHECKING:
-    from .data import load_cifar10
-    from .diagnose.audit import audit
-    from .diagnose.compare import compare
-    from .diagnose.watch import watch
-    from .display.graph import draw_graph
-    from .memory import track_memory
-    from .memory.fit import fit_memory
-    from .training.accumulation import accumulate
-    from .training.gradnorm import GradNorm
-    from .training.ranks import run_ranks
-
-__all__ = [
-    "GradNorm",
-    "accumulate",
-    "audit",
-    "compare",
-    "draw_graph",
-    "fit_memory",
-    "load_cifar10",
-    "run_ranks",
-    "track_memory",
-    "watch",
-]
-
-_HOMES = {
-    "GradNorm": ".training.gradnorm",
-    "accumulate": ".training.accumulation",
-    "audit": ".diagnose.audit",
-    "compare": ".diagnose.compare",
-    "draw_graph": ".display.graph",
-    "fit_memory": ".memory.fit",
-    "load_cifar10": ".data",
-    "run_ranks": ".training.ranks",
-    "track_memory": ".memory",
-    "watch": ".diagnose.watch",
-}
+    from autograd_clinic import *  # noqa: F403
+else:
+    __all__ = list(_library.__all__)
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name == "data":
+        return _import_module(".data", __name__)
+    if name not in _library.__all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_import_module(_HOMES[name], __name__), name)
+    return getattr(_library, name)
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return list(_library.__all__)
+
+
+# Where the user has a `helpers` that this package would hide, `import helpers` gives theirs.
+if (_theirs := _hidden_helpers()) is not None:
+    _sys.modules[__name__] = _module_from_spec(_theirs)
+    if _theirs.loader is not None:
+        _theirs.loader.exec_module(_sys.modules[__name__])

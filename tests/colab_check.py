@@ -18,7 +18,7 @@ import nbformat
 from nbclient import NotebookClient
 
 from helpers.course.editions import has_tag, with_solutions
-from helpers.course.setup_cell import setup_of
+from helpers.course.install_cell import setup_of
 
 ROOT = Path(__file__).resolve().parents[1]
 # From googlecolab/backend-info, August 2026.

@@ -17,8 +17,9 @@ from nbclient import NotebookClient
 from nbformat import NotebookNode
 from PIL import Image
 
-from ..data import load_cifar10
-from . import setup_cell
+from autograd_clinic.data import load_cifar10
+
+from . import install_cell
 from .editions import fold_answers, has_tag
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -32,8 +33,8 @@ def refresh_setup_cells(sources: list[Path]) -> None:
     for source in sources:
         text = source.read_text(encoding="utf-8")
         others = [other.read_text(encoding="utf-8") for other in sorted(source.parent.glob("[0-9]*.py"))]
-        link = next(filter(None, map(setup_cell.find_link, [text, *others])), None)
-        if (fresh := setup_cell.refresh_source(text, source.stem, link)) != text:
+        link = next(filter(None, map(install_cell.find_link, [text, *others])), None)
+        if (fresh := install_cell.refresh_source(text, source.stem, link)) != text:
             source.write_text(fresh, encoding="utf-8", newline="\n")
 
 
@@ -42,12 +43,12 @@ def read_lesson(source: Path) -> NotebookNode:
     notebook = jupytext.read(source, fmt="py:percent")
     notebook.metadata = nbformat.from_dict({"kernelspec": _KERNEL, "language_info": {"name": "python"}})
     notebook.nbformat_minor = 5
-    for number, cell in enumerate(cell for cell in notebook.cells if not has_tag(cell, setup_cell.TAG)):
+    for number, cell in enumerate(cell for cell in notebook.cells if not has_tag(cell, install_cell.TAG)):
         cell.metadata = nbformat.from_dict({"tags": cell.metadata.tags} if "tags" in cell.metadata else {})
         cell.id = sha256(f"{source.stem} {number}".encode()).hexdigest()[:8]
     for cell in notebook.cells:
-        if has_tag(cell, setup_cell.TAG):
-            cell.id, cell.metadata = setup_cell.TAG, nbformat.from_dict(setup_cell.METADATA)
+        if has_tag(cell, install_cell.TAG):
+            cell.id, cell.metadata = install_cell.TAG, nbformat.from_dict(install_cell.METADATA)
     return fold_answers(notebook)
 
 

@@ -11,9 +11,10 @@ from zipfile import ZipFile, ZipInfo
 
 from nbformat import NotebookNode
 
-from .errors import CommandError
-from .set_up import DISTRIBUTION
-from .setup_cell import code_with_wheel, refresh_notebook, setup_of
+from autograd_clinic.cli.errors import CommandError
+from autograd_clinic.course.set_up import DISTRIBUTION
+
+from .install_cell import code_with_wheel, refresh_notebook, setup_of
 
 
 def with_course(notebook: NotebookNode, lesson: str) -> NotebookNode:

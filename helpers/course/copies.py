@@ -10,7 +10,7 @@ import os
 from enum import Enum, auto
 from pathlib import Path
 
-from .errors import CommandError
+from autograd_clinic.cli.errors import CommandError
 
 RECORD = ".autograd-clinic.json"
 RECORD_VERSION = 1

@@ -10,7 +10,7 @@ import nbformat
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell
 
-from .errors import CommandError
+from autograd_clinic.cli.errors import CommandError
 
 _OPEN, _CLOSE = "<details>\n<summary><b>{}</b></summary>\n\n", "\n\n</details>"
 _OPEN_CODE, _CLOSE_CODE = _OPEN.format("Solution") + "```python\n", "\n```" + _CLOSE

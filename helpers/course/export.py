@@ -6,10 +6,11 @@ from pathlib import Path
 
 import nbformat
 
+from autograd_clinic.cli.errors import CommandError
+
 from . import colab, copies
 from .copies import Status
 from .editions import read_notebook, with_solutions
-from .errors import CommandError
 
 _NEXT = {
     "learner": "Open them in JupyterLab, with a kernel that has the course.",

@@ -4,15 +4,15 @@ import shutil
 import sys
 from pathlib import Path
 
-from .errors import CommandError
+from autograd_clinic.cli.errors import CommandError
 
 
 def run() -> list[Path]:
     """Find or download CIFAR-10, read it as a lesson would, and say where it is. Returns its files."""
-    from ..data import DataError
-    from ..data.folders import place_of
-    from ..data.load import obtain
-    from ..data.read import read_copy
+    from autograd_clinic.data import DataError
+    from autograd_clinic.data.folders import place_of
+    from autograd_clinic.data.load import obtain
+    from autograd_clinic.data.read import read_copy
 
     try:
         files = obtain()
@@ -26,7 +26,7 @@ def run() -> list[Path]:
 
 def copy_to(folder: Path) -> None:
     """Put a copy under `folder`, for `start.py pack`. It comes into view only when it is whole."""
-    from ..data.find import ARCHIVES, find_copy
+    from autograd_clinic.data.find import ARCHIVES, find_copy
 
     if find_copy(folder):
         return

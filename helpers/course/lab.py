@@ -7,10 +7,10 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
-from .copies import Status, copy_notebooks, find_notebooks
-from .errors import CommandError
+from autograd_clinic.cli.errors import CommandError
+from autograd_clinic.course import DEFAULT_FOLDER
 
-DEFAULT_FOLDER = "my-notebooks"
+from .copies import Status, copy_notebooks, find_notebooks
 
 _REMEDY = "To get the course's version, rename your copy and start again."
 _NEWS = {

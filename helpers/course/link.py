@@ -5,10 +5,11 @@ from pathlib import Path
 
 import nbformat
 
+from autograd_clinic.cli.errors import CommandError
+
 from .copies import _write
 from .editions import read_notebook, title
-from .errors import CommandError
-from .setup_cell import Link, refresh_notebook, refresh_source
+from .install_cell import Link, refresh_notebook, refresh_source
 
 _OPEN, _CLOSE = "<!-- colab -->", "<!-- /colab -->"
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
 
-from ..display.markup import image
+from autograd_clinic.render.markup import image
+
 from .editions import has_tag, title
+from .install_cell import TAG, refresh_notebook
 from .maths import formula
-from .setup_cell import TAG, refresh_notebook
 
 _COURSE = "Autograd Clinic"
 _WELCOME = (

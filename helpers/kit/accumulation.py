@@ -1,9 +1,9 @@
 """Names from lesson 04."""
 
-from ..course.exercises.accumulation import check_ragged_backward, check_tight_backward, check_weighted_loss
-from ..display.panels.accumulation import accumulation_panel, accumulation_training_panel
-from ..display.scatter import plot_tradeoff
+from ..charts.scatter import plot_tradeoff
+from ..exercises.accumulation import check_ragged_backward, check_tight_backward, check_weighted_loss
 from ..models.lenet import LeNet
+from ..panels.accumulation import accumulation_panel, accumulation_training_panel
 
 __all__ = [
     "LeNet",

@@ -1,9 +1,9 @@
 """Names from lesson 02."""
 
-from ..course.exercises.ddp import check_distribute, check_distribute_ragged, check_look
-from ..display.events import plot_events
-from ..display.panels.ddp import ddp_panel
+from ..charts.events import plot_events
+from ..exercises.ddp import check_distribute, check_distribute_ragged, check_look
 from ..models.tracker import Tracker, TrackFinder, Tracks, tracker_clip
+from ..panels.ddp import ddp_panel
 from ..scenarios.ddp import ddp_matrix
 from ..scenarios.ddp_events import record_ddp
 from ..scenarios.tracks import limit_nested_backward

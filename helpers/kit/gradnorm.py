@@ -1,9 +1,9 @@
 """Names from lesson 03."""
 
-from ..course.exercises.gradnorm import check_lean_norms, check_logged_step, check_subtracted_norms
-from ..display.bars import plot_bars
-from ..display.panels.gradnorm import gradnorm_panel
+from ..charts.bars import plot_bars
+from ..exercises.gradnorm import check_lean_norms, check_logged_step, check_subtracted_norms
 from ..models.multitask import MultiTaskNet, ToyTasks
+from ..panels.gradnorm import gradnorm_panel
 
 __all__ = [
     "MultiTaskNet",

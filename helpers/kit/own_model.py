@@ -1,8 +1,9 @@
 """Names from lesson 06."""
 
-from ..course.exercises.own_model import check_first_patient, check_second_patient, check_third_patient
-from ..display.notes import allow_error
-from ..display.panels.budget import budget_panel
+from autograd_clinic.render.notes import allow_error
+
+from ..exercises.own_model import check_first_patient, check_second_patient, check_third_patient
+from ..panels.budget import budget_panel
 
 __all__ = [
     "allow_error",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.download import _offline
+from autograd_clinic.data.download import _offline
 
 Batch = tuple[Tensor, Tensor, Tensor]  # word ids, attention mask, segment ids
 

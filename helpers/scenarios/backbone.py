@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from ..data.dataset import Split
-from ..memory import track_memory
-from ..memory.trace import Trace
+from autograd_clinic.data.dataset import Split
+from autograd_clinic.memory import track_memory
+from autograd_clinic.memory.trace import Trace
+
 from ..models import PyramidNet
 from .gradients import Gradients, gradients, same_gradients, within
 

@@ -11,8 +11,9 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from ..memory import track_memory
-from ..memory.trace import Trace
+from autograd_clinic.memory import track_memory
+from autograd_clinic.memory.trace import Trace
+
 from ..models.bert import BertClassifier, bert_batch, small_bert
 from .gradients import Gradients, gradients
 

@@ -15,8 +15,9 @@ from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from autograd_clinic.training.ranks import Ranks
+
 from ..models.tracker import Clip, Tracker, tracker_clip
-from ..training.ranks import Ranks
 from .ddp_events import Recording, record_ddp
 from .gradients import TOLERANCE, Gradients, gradient_error, gradients
 

@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.module_tracker import ModuleTracker
 
-from .._text import device_text
+from autograd_clinic._text import device_text
 
 WRAPPER, NETWORK = "DDP wrapper", "between ranks"
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import linear, mse_loss
 from torch.utils.checkpoint import checkpoint_sequential
 
-from ..memory import track_memory
-from ..memory.trace import ACTIVATIONS, Trace
+from autograd_clinic.memory import track_memory
+from autograd_clinic.memory.trace import ACTIVATIONS, Trace
+
 from ..models.multitask import MultiTaskNet
 from .gradients import Gradients, gradients
 

@@ -15,8 +15,8 @@ from jupyter_client import KernelManager
 from matplotlib.figure import Figure
 
 from helpers import kit
-from helpers.display.panels.controls import Toggle
-from helpers.display.panels.panel import Panel, View
+from helpers.panels.controls import Toggle
+from helpers.panels.panel import Panel, View
 from helpers.scenarios import ddp
 
 PATIENCE = 300
@@ -56,7 +56,7 @@ import time, torch
 from torch.utils.checkpoint import checkpoint
 from helpers import audit, kit, track_memory
 from helpers.data import Cifar10, Split
-from helpers.display.panels.backbone import training_panel
+from helpers.panels.backbone import training_panel
 
 kit.prepare()
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 from data.cifar_files import LAYOUTS, write
 
+from autograd_clinic.data import download
 from helpers.course import doctor
 from helpers.course.doctor import checks, supervise
-from helpers.data import download
 
 
 @pytest.fixture(autouse=True)
@@ -121,7 +121,7 @@ def test_a_jupyterlab_without_the_widget_extension_fails(monkeypatch):
 
 
 def test_a_probe_that_miscounts_fails(monkeypatch):
-    monkeypatch.setattr("helpers.memory.trace.Trace.peak", 1)
+    monkeypatch.setattr("autograd_clinic.memory.trace.Trace.peak", 1)
     assert checks.probe().status == "FAIL"
 
 

@@ -8,11 +8,11 @@ from html.parser import HTMLParser
 import nbformat
 import pytest
 
+from autograd_clinic.cli import main
 from helpers.course import copies, reading
 from helpers.course.build import ROOT
-from helpers.course.cli import main
 from helpers.course.editions import has_tag
-from helpers.course.setup_cell import Link, refresh_notebook
+from helpers.course.install_cell import Link, refresh_notebook
 
 ORIGINALS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 EDITIONS = ["learner", "solutions", "colab", "html"]

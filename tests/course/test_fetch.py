@@ -6,9 +6,10 @@ import pytest
 from data.cifar_files import LAYOUTS, assert_is_the_sample, write
 from data.loopback import Server
 
+from autograd_clinic import cli
+from autograd_clinic.data import download
 from helpers import load_cifar10
-from helpers.course import cli, fetch
-from helpers.data import download
+from helpers.course import fetch
 
 
 @pytest.fixture

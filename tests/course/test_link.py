@@ -3,8 +3,8 @@ import shutil
 import nbformat
 import pytest
 
+from autograd_clinic.cli import main
 from helpers.course.build import ROOT, SOURCES, read_lesson
-from helpers.course.cli import main
 
 README = "Before\n\n<!-- colab -->\nNo address yet.\n<!-- /colab -->\n\nAfter é\n"
 

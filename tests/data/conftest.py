@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from helpers.data import download, folders, stand_in
+from autograd_clinic.data import download, folders, stand_in
 
 
 @pytest.fixture(autouse=True)
@@ -13,7 +13,7 @@ def places(tmp_path, monkeypatch):
     checkout.mkdir(parents=True)
     cwd.mkdir()
     (checkout / "pyproject.toml").write_text('[project]\nname = "autograd-clinic"\n')
-    monkeypatch.setattr(folders, "__file__", str(checkout / "helpers/data/folders.py"))
+    monkeypatch.setattr(folders, "__file__", str(checkout / "autograd_clinic/data/folders.py"))
     monkeypatch.setattr(folders, "_user_cache", lambda: cache)
     monkeypatch.setattr(download, "SOURCES", ())
     monkeypatch.chdir(cwd)

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from data.cifar_files import LAYOUTS
 
-from helpers.data.download import RemoteFile, Source
+from autograd_clinic.data.download import RemoteFile, Source
 
 FILES = {
     "first": {PurePosixPath(name).name: content for name, content in LAYOUTS["parquet"].items()},

@@ -3,7 +3,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from helpers.data import Split
+from autograd_clinic.data import Split
 
 
 def numbered(count):

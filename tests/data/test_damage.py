@@ -14,7 +14,7 @@ from data.cifar_files import (
     write,
 )
 
-from helpers.data import DataError, load_cifar10, read
+from autograd_clinic.data import DataError, load_cifar10, read
 
 
 def complaint(root, path):

@@ -12,8 +12,8 @@ from data.cifar_files import TEST, TRAIN, assert_is_the_sample
 from data.loopback import Server
 
 import helpers
-from helpers.data import DataError, download, load_cifar10, transfer
-from helpers.data.download import SOURCES as REAL_SOURCES
+from autograd_clinic.data import DataError, download, load_cifar10, transfer
+from autograd_clinic.data.download import SOURCES as REAL_SOURCES
 
 ARCHIVE = "cifar-10-binary.tar.gz"
 pytestmark = pytest.mark.usefixtures("small_stand_in")
@@ -35,9 +35,9 @@ def server(places, monkeypatch):
 def start_process(server, root):
     """Starts a Python that loads from `root` with the same sources, and prints the number of images."""
     program = (
-        "import pickle, sys; from helpers.data import download, load_cifar10\n"
+        "import pickle, sys; from autograd_clinic.data import download, load_cifar10\n"
         "download.SOURCES = pickle.loads(bytes.fromhex(sys.argv[1]))\n"
-        "from helpers.data import transfer; transfer.SILENCE = transfer.PATIENCE = 120\n"
+        "from autograd_clinic.data import transfer; transfer.SILENCE = transfer.PATIENCE = 120\n"
         "print(len(load_cifar10(sys.argv[2]).train), 'images')"
     )
     command = [sys.executable, "-c", program, pickle.dumps(server.sources()).hex(), root]

@@ -11,7 +11,7 @@ from data.cifar_files import (
     write,
 )
 
-from helpers.data import DataError, load_cifar10
+from autograd_clinic.data import DataError, load_cifar10
 
 
 @pytest.mark.parametrize("given", ["folder", "parent"])

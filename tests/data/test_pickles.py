@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from data.cifar_files import IMAGES, LABELS, LAYOUTS, assert_is_the_sample, batch_files, write
 
-from helpers.data import DataError, load_cifar10
+from autograd_clinic.data import DataError, load_cifar10
 
 FIRST = "cifar-10-batches-py/data_batch_1"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from data.cifar_files import LAYOUTS, assert_is_the_sample, write
 
-from helpers.data import DataError, load_cifar10
+from autograd_clinic.data import DataError, load_cifar10
 
 pytestmark = pytest.mark.usefixtures("small_stand_in")
 DAMAGED = {"cifar-10-python.tar.gz": b"not an archive"}

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers.data.stand_in import generate
+from autograd_clinic.data.stand_in import generate
 from helpers.models import PyramidNet
 
 

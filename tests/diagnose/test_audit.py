@@ -18,9 +18,9 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
+from autograd_clinic._text import size_text
+from autograd_clinic._torch.checkpoints import checkpoints_off
 from helpers import audit, track_memory
-from helpers._internals.checkpoints import checkpoints_off
-from helpers._text import size_text
 
 lean = partial(checkpoint, use_reentrant=False)
 reentrant = partial(checkpoint, use_reentrant=True)

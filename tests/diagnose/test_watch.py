@@ -16,9 +16,9 @@ from torch import nn
 from torch.optim import optimizer as optimizers
 from torch.utils.hooks import RemovableHandle
 
+from autograd_clinic.diagnose.watch.census import Block
+from autograd_clinic.diagnose.watch.piles import Tag
 from helpers import track_memory, watch
-from helpers.diagnose.watch.census import Block
-from helpers.diagnose.watch.piles import Tag
 
 ROOT = Path(__file__).parents[2]
 CASES = [p for p in sorted(ROOT.glob("tests/diagnose/cases/*.py")) if 'KIND = "watch"' in p.read_text()]

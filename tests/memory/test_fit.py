@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from autograd_clinic.fit.budget import read_budget
 from helpers import audit, fit_memory, track_memory
-from helpers.memory.fit.budget import read_budget
 
 
 def mlp(hidden=128, first=nn.Identity):
@@ -163,7 +163,7 @@ def test_a_plan_fits_and_changes_no_result(name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_no_step_runs_that_does_not_fit(name, monkeypatch):
-    from helpers.memory.fit.rehearsal import Rehearsal
+    from autograd_clinic.fit.rehearsal import Rehearsal
 
     model, step = MODELS[name]()
     budget, peaks, measure = measured(model, step) - 1000, [], Rehearsal.measure

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from autograd_clinic._torch import UnsupportedTorch, profiler
 from helpers import track_memory
-from helpers._internals import UnsupportedTorch, profiler
 
 MODES = [None, True, False]
 

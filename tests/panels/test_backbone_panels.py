@@ -2,8 +2,8 @@ import pytest
 import torch
 from panel_driver import choose, every_setting
 
+from autograd_clinic.data.dataset import Cifar10, Split
 from helpers import kit
-from helpers.data.dataset import Cifar10, Split
 from helpers.scenarios import backbone
 from helpers.scenarios.backbone import STAGES, Settings
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from panel_driver import choose, every_setting
 
-from helpers.display.panels import turns
-from helpers.display.panels.controls import Choice, Slider, Toggle
-from helpers.display.panels.panel import Panel, View
+from helpers.panels import turns
+from helpers.panels.controls import Choice, Slider, Toggle
+from helpers.panels.panel import Panel, View
 
 ROWS = {
     "<i>row</i>": [Toggle("on", "<b>on</b>"), Choice("mode", {"off": None, "yes": True, "no": False}, None)],

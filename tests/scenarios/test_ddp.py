@@ -11,12 +11,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
+from autograd_clinic.training.ranks import RankError, RankTimeout
 from helpers import kit, run_ranks
 from helpers.models.tracker import Tracker, tracker_clip
 from helpers.scenarios import ddp
 from helpers.scenarios.ddp import CHECKPOINTS, FLAGS, PlacedTracker, Settings, clip_loss, run
 from helpers.scenarios.ddp_events import NETWORK, WRAPPER, Recording
-from helpers.training.ranks import RankError, RankTimeout
 
 OK, TWICE, NO_GRAPH = "ok", "ready twice", "no graph"
 FU, SG = FLAGS["find unused"], FLAGS["static graph"]

@@ -5,7 +5,8 @@ import nbformat
 import pytest
 from jupyterlab.labapp import LabApp
 
-from helpers.course import cli, lab
+from autograd_clinic import cli
+from helpers.course import lab
 
 
 @pytest.fixture

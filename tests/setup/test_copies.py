@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from autograd_clinic.cli.errors import CommandError
 from helpers.course.copies import RECORD, Status, copy_notebooks
-from helpers.course.errors import CommandError
 
 NAME = "01_lesson.ipynb"
 

@@ -247,7 +247,7 @@ def test_a_packed_course_installs_from_its_wheels_alone(start, tmp_path, capsys)
 
 
 def test_packing_fails_without_the_data(start, tmp_path):
-    start.failing = {"autograd_clinic.course.fetch"}
+    start.failing = {"helpers.course.fetch"}
     with pytest.raises(SystemExit, match="CIFAR-10 is not"):
         start.main(["pack", str(tmp_path / "stick")])
 

@@ -12,9 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from autograd_clinic.training.ranks import RankError, Ranks, RankTimeout, launch, processes
 from helpers import run_ranks
 from helpers.course.build import execute
-from helpers.training.ranks import RankError, Ranks, RankTimeout, launch, processes
 
 
 @pytest.fixture(params=["fork", "spawn"])
@@ -141,7 +141,7 @@ def test_ranks_die_with_a_killed_caller_whose_script_has_no_main_guard(method, t
     script = tmp_path / "unguarded é.py"
     script.write_text(
         "import time, helpers\n"
-        "from helpers.training.ranks import launch\n"
+        "from autograd_clinic.training.ranks import launch\n"
         f"launch.CAN_FORK = {launch.CAN_FORK}\n"
         "helpers.run_ranks(lambda rank, size: (print('up'), time.sleep(100)), backend='gloo')\n"
     )

@@ -81,8 +81,9 @@ def device() -> Result:
 
     import torch
 
+    from autograd_clinic._text import device_text
+
     from ..._device import lesson_device
-    from ..._text import device_text
 
     place = lesson_device()
     weight = torch.ones(8, 8, device=place, requires_grad=True)
@@ -104,8 +105,9 @@ def probe() -> Result:
     """On the CPU, the truth is arithmetic. On a GPU, it is what `torch.cuda` counted."""
     import torch
 
+    from autograd_clinic.memory import track_memory
+
     from ..._device import lesson_device
-    from ...memory import track_memory
 
     with track_memory(device="cpu") as trace:
         first, second = torch.empty(2**18), torch.empty(2**19)
@@ -133,7 +135,7 @@ def graphs() -> Result:
 
     import torch
 
-    from ...display.graph import draw_graph
+    from autograd_clinic.render.graph import draw_graph
 
     model = torch.nn.Linear(2, 2)
     picture = ElementTree.fromstring(draw_graph(model(torch.ones(1, 2)).sum(), model).svg)
@@ -175,7 +177,7 @@ def widgets() -> Result:
 
 
 def ranks() -> Result:
-    from ...training.ranks import run_ranks
+    from autograd_clinic.training.ranks import run_ranks
 
     def total(rank: int, world_size: int) -> tuple[float, str]:
         import torch
@@ -192,10 +194,10 @@ def ranks() -> Result:
 
 
 def data() -> Result:
-    from ...data import DataError
-    from ...data.folders import place_of, search_folders
-    from ...data.load import find_on_disk
-    from ...data.read import read_copy
+    from autograd_clinic.data import DataError
+    from autograd_clinic.data.folders import place_of, search_folders
+    from autograd_clinic.data.load import find_on_disk
+    from autograd_clinic.data.read import read_copy
 
     try:
         if files := find_on_disk():

@@ -1,0 +1,121 @@
+"""What PyTorch keeps for each thread: grad mode, autocast, and the stacks of modes and saved-tensor hooks.
+
+The engine hands a copy of it to the thread that runs backward, as on CUDA. `threading.local` stays behind.
+"""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import _C
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch
+
+from .._interrupts import contextmanager, is_interrupt, uninterruptible
+
+_KEY = "autograd_clinic"
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+_MACHINERY = ("torch", "contextlib", "autograd_clinic")
+
+# Tensor work in these blocks is seen by no function mode, and by no dispatch mode. They are written in C++,
+# so no interrupt can come between one and its clean-up.
+no_function_modes = _C.DisableTorchFunction
+no_dispatch_modes = _C._DisableTorchDispatch
+
+
+def thread_value() -> Any:
+    """What `set_thread_value` stored on this thread, or on the one whose backward pass this thread runs."""
+    return _C._get_obj_in_tls(_KEY) if _C._is_key_in_tls(_KEY) else None
+
+
+def set_thread_value(value: object) -> None:
+    if value is None and hasattr(_C, "_remove_obj_from_tls"):
+        _C._remove_obj_from_tls(_KEY)
+    else:
+        _C._stash_obj_in_tls(_KEY, value)
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def running_node() -> Any:
+    """The graph node whose backward is running on this thread, if any."""
+    return _C._current_autograd_node()
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    """Outermost first."""
+    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+
+
+@uninterruptible
+def set_function_modes(modes: list[TorchFunctionMode]) -> None:
+    for _ in range(_C._len_torch_function_stack()):
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+@contextmanager
+def repaired_after_interrupt() -> Iterator[None]:
+    """An interrupt in one of PyTorch's own `with` statements, such as a checkpoint's, leaves that one on."""
+    grad, modes, hooks = torch.is_grad_enabled(), function_modes(), _take_saved_tensor_hooks()
+    _add_saved_tensor_hooks(hooks)
+    dispatch_modes = _C._len_torch_dispatch_stack()
+    dispatch_flags = {name: value for name, value in vars(_python_dispatch).items() if name[:7] == "_is_in_"}
+    autocast = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES]
+    autocast_depth, autocast_caches = _autocast_depth(), torch.is_autocast_cache_enabled()
+    try:
+        yield
+    except BaseException as error:
+        if not is_interrupt(error):
+            raise
+        _finish_abandoned_blocks(error)
+        _C._set_grad_enabled(grad)
+        set_function_modes(modes)
+        _take_saved_tensor_hooks()
+        _add_saved_tensor_hooks(hooks)
+        while _C._len_torch_dispatch_stack() > dispatch_modes:
+            _python_dispatch._pop_mode()
+        vars(_python_dispatch).update(dispatch_flags)
+        for device, enabled, dtype in autocast:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        while _autocast_depth() > autocast_depth:
+            torch.autocast_decrement_nesting()
+        torch.set_autocast_cache_enabled(autocast_caches)
+        torch.clear_autocast_cache()
+        raise
+
+
+def _finish_abandoned_blocks(error: BaseException) -> None:
+    """The traceback keeps half-run generators alive, whose `finally` would otherwise run later."""
+    chain = [error]
+    while (earlier := chain[-1].__context__) is not None and earlier not in chain:
+        chain.append(earlier)
+    for link in reversed(chain):
+        for frame, _ in reversed(list(traceback.walk_tb(link.__traceback__))):
+            if frame.f_globals.get("__name__", "").partition(".")[0] in _MACHINERY:
+                with suppress(RuntimeError):  # it is still running
+                    frame.clear()
+
+
+def _take_saved_tensor_hooks() -> list[Any]:
+    hooks = []
+    while (pair := _C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        hooks.append(pair)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    return hooks
+
+
+def _add_saved_tensor_hooks(hooks: list[Any]) -> None:
+    for pack, unpack in reversed(hooks):
+        _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()

@@ -1,0 +1,5 @@
+"""The `autograd-clinic` command."""
+
+from .commands import main
+
+__all__ = ["main"]

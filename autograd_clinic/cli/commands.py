@@ -1,0 +1,102 @@
+"""The `autograd-clinic` command. It starts quickly: each command imports what it needs when it runs."""
+
+import argparse
+import sys
+from importlib.util import find_spec
+
+from .. import course
+from .errors import CommandError
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    return course.load("course.doctor").run()
+
+
+def _data(arguments: argparse.Namespace) -> None:
+    course.load("course.fetch").run()
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    _require("nbconvert" if arguments.edition == "html" else "nbformat")
+    return course.load("course.export").run(arguments.edition, arguments.folder)
+
+
+def _link(arguments: argparse.Namespace) -> None:
+    _require("nbformat")
+    course.load("course.link").run(arguments.repository, arguments.ref)
+
+
+def _require(library: str) -> None:
+    """For a library of the `lab` extra."""
+    if not find_spec(library):
+        raise CommandError(
+            f'This command needs {library}. Install it with:\n  "{sys.executable}" -m pip install {library}'
+        )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="autograd-clinic", description="The Autograd Clinic course.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+
+    # FOLDER is not declared to argparse, which would take the 9999 of `--port 9999` for it.
+    commands.add_parser(
+        "lab",
+        usage="%(prog)s [FOLDER] [JupyterLab options]",
+        help="copy the notebooks to a folder and open JupyterLab there",
+        description=f"Copy the notebooks to FOLDER (default: {course.DEFAULT_FOLDER}) and open JupyterLab "
+        "there. Notebooks that you have changed are never overwritten. "
+        "Other options, such as --port 9999 or --no-browser, go to JupyterLab.",
+    ).set_defaults(run=lambda arguments: course.load("course.lab").run(arguments.rest))
+
+    commands.add_parser(
+        "doctor",
+        help="check that this machine can run the course",
+        description="Check that this machine can run the course. Each failure comes with its remedy.",
+    ).set_defaults(run=_doctor)
+
+    commands.add_parser(
+        "data",
+        help="download CIFAR-10 ahead of time",
+        description="Download CIFAR-10 ahead of time. CLINIC_DATA names the folder.",
+    ).set_defaults(run=_data)
+
+    export = commands.add_parser(
+        "export",
+        help="write an edition of the course to a folder",
+        description="Write an edition of the course. Files that you have changed are never overwritten.",
+    )
+    export.add_argument(
+        "edition",
+        choices=["learner", "solutions", "colab", "html"],
+        help="the notebooks as they are; with the exercises solved; with the course inside them, "
+        "for Colab; or as pages to read",
+    )
+    export.add_argument("folder", metavar="FOLDER", help="where to write it")
+    export.set_defaults(run=_export)
+
+    link = commands.add_parser(
+        "link",
+        help="point the Colab badges and set-up cells at a GitHub repository",
+        description="In a checkout, point the Colab badges and the set-up cells at a GitHub repository. "
+        "This rewrites lessons/, notebooks/ and README.md, and can be run again.",
+    )
+    link.add_argument("repository", metavar="OWNER/REPO", help="as in the repository's address")
+    link.add_argument("--ref", default="main", help="a branch, a tag or a commit (default: main)")
+    link.set_defaults(run=_link)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    arguments.rest = rest
+    if rest and arguments.command != "lab":
+        parser.error(f"unexpected {' '.join(rest)}. Put quotes around a name with spaces.")
+    try:
+        return arguments.run(arguments) or 0
+    except CommandError as error:
+        print(f"autograd-clinic: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,69 @@
+"""Places in the user's program, each with the calls that led to it."""
+
+import sys
+from types import CodeType, FrameType
+
+from ...observe.source import Line, is_own, running_line
+from .piles import Pile
+
+_MOST_SITES = 4000  # recursion can reach one line by endless paths
+
+
+class Site:
+    """`stack` has the user's running lines, innermost first. The piles count what was made here."""
+
+    __slots__ = ("graphs", "line", "stack", "tensors")
+
+    def __init__(self, stack: list[tuple[CodeType, Line]]) -> None:
+        self.stack = stack
+        self.line = stack[0][1] if stack else running_line()
+        self.graphs, self.tensors = Pile(self, of_graphs=True), Pile(self, of_graphs=False)
+
+    def line_beside(self, other: "Site") -> Line | None:
+        """This site's line in the innermost function that also leads to `other`: usually the loop itself."""
+        theirs = {code for code, _ in other.stack}
+        return next((line for code, line in self.stack if code in theirs), self.line)
+
+
+class Sites:
+    def __init__(self, entry: FrameType) -> None:
+        """`entry` is the frame of the `with` statement. Its callers never change, so they are not read."""
+        self._end = id(entry.f_back)
+        self._known: dict[tuple[int, ...], Site] = {}
+        self._own: dict[str, bool] = {}
+
+    def here(self, skip: int = 1) -> Site:
+        """This runs for every operation, so it reads as little as it can."""
+        frame: FrameType | None = sys._getframe(skip)
+        own, end = self._own, self._end
+        key: tuple[int, ...] = ()
+        while frame is not None and id(frame) != end:
+            code = frame.f_code
+            try:
+                if own[code.co_filename]:
+                    key += (id(code), frame.f_lasti)
+            except KeyError:
+                own[code.co_filename] = is_own(code.co_filename)
+                continue
+            frame = frame.f_back
+        return self._known.get(key) or self._add(key)
+
+    def _add(self, key: tuple[int, ...]) -> Site:
+        if len(self._known) > _MOST_SITES:
+            key = key[:2]
+        if key not in self._known:
+            frames = own_frames()[: len(key) // 2]
+            stack = [(frame.f_code, Line(frame.f_code.co_filename, frame.f_lineno)) for frame in frames]
+            self._known[key] = Site(stack)
+        return self._known[key]
+
+
+def own_frames() -> list[FrameType]:
+    """The running frames of the user's own code, innermost first."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_own(frame.f_code.co_filename):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames

@@ -1,0 +1,127 @@
+"""Replays a recording, and gives every allocation a category, a module and a line."""
+
+import torch
+
+from .._torch.profiler import Event, Memory, Scope
+from ..observe.source import Line
+from .notes import Backward, Enter, Existing, Leave, Owned, Released
+from .trace import ACTIVATIONS, GRADIENTS, RECOMPUTED, TEMPORARIES, Block, Change, Measurement, Phase
+
+Origin = tuple[str | None, Line | None]
+
+
+def read_events(events: list[Event], device: torch.device) -> Measurement:
+    ledger = _Ledger(device)
+    for event in events:
+        ledger.now = (event.nanoseconds - events[0].nanoseconds) / 1e9
+        ledger.read(event)
+    ledger.end_backward()
+    ends = [start for _, start in ledger.phases[1:]] + [ledger.now]
+    phases = [Phase(name, start, end) for (name, start), end in zip(ledger.phases, ends, strict=False)]
+    return Measurement(device, ledger.now, ledger.changes, phases)
+
+
+class _Ledger:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.now = 0.0
+        self.changes: list[Change] = []
+        self.phases: list[tuple[str, float]] = []
+        self.alive: dict[int, Block] = {}  # by address
+        self.line: Line | None = None
+        self.modules: list[tuple[str, bool]] = []  # running modules, and whether backward is replaying each
+        self.call_lines: dict[str, Line | None] = {}
+        # Who made each backward node. A replay numbers its nodes apart when it runs on another thread.
+        self.origins: dict[tuple[bool, int], Origin] = {}
+        self.made_in_backward: set[Block] = set()
+        self.create_graph = False
+
+    def read(self, event: Event) -> None:
+        _, kind, value, scope = event
+        if kind == "memory":
+            if value.device == self.device and value.size > 0:
+                self.allocate(value, scope)
+            elif value.device == self.device:
+                self.release(value.address, scope)
+        elif kind == "operation":
+            self.origins[bool(scope.nodes), value] = self.origin(scope)
+        elif kind == "node":
+            self.begin("backward")
+        elif kind == "optimizer":
+            if not scope.nodes:
+                self.begin("optimizer")
+        else:
+            self.read_note(value, scope)
+
+    def read_note(self, note: object, scope: Scope) -> None:
+        if not scope.nodes and not isinstance(note, Released):
+            self.end_backward()
+        match note:
+            case Line():
+                self.line = note
+            case Enter(module, line):
+                self.modules.append((module, bool(scope.nodes)))
+                if not scope.nodes:
+                    self.line = self.call_lines[module] = line
+                    self.begin("forward")
+            case Leave():
+                del self.modules[-1:]
+            case Backward(create_graph):
+                self.create_graph = create_graph
+            case Existing(Owned(device, address, size, category, module)) if device == self.device:
+                self.alive[address] = Block(size, category, module, existing=True)
+                self.changes.append(Change(0.0, size, self.alive[address]))
+            case Released(Owned(device, address)) if device == self.device:
+                if address in self.alive and self.alive[address].existing:
+                    self.release(address, scope)
+            case list():
+                for owned in note:
+                    block = self.alive.get(owned.address)
+                    if block and not block.existing and owned.device == self.device:
+                        block.category, block.module = owned.category, owned.module
+                        self.made_in_backward.discard(block)
+
+    def begin(self, phase: str) -> None:
+        if not self.phases or self.phases[-1][0] != phase:
+            self.phases.append((phase, self.now))
+
+    def origin(self, scope: Scope) -> Origin:
+        module, replayed = self.modules[-1] if self.modules else (None, False)
+        if not scope.nodes:
+            return module, self.line
+        if module and replayed:
+            return module, self.call_lines.get(module) or self.line
+        for depth in reversed(range(len(scope.nodes))):
+            if origin := self.origins.get((depth > 0, scope.nodes[depth])):
+                return origin
+        return None, self.line
+
+    def allocate(self, memory: Memory, scope: Scope) -> None:
+        self.release(memory.address, Scope())  # in case a thread that the profiler cannot see freed it
+        block = Block(memory.size, TEMPORARIES, *self.origin(scope), operation=scope.operation)
+        if scope.nodes:
+            # Backward runs with gradients off. Where they are on again, a checkpoint is replaying.
+            if (self.modules and self.modules[-1][1]) or (scope.differentiable and not self.create_graph):
+                block.category = RECOMPUTED
+            else:
+                self.made_in_backward.add(block)
+        elif self.modules or not scope.optimizer:
+            block.category = ACTIVATIONS
+            if scope.differentiable:
+                self.begin("forward")
+        self.alive[memory.address] = block
+        self.changes.append(Change(self.now, block.size, block))
+
+    def release(self, address: int, scope: Scope) -> None:
+        if (block := self.alive.pop(address, None)) is None:
+            return
+        if scope.operation and block.operation == scope.operation:  # scratch space inside one operation
+            block.category = TEMPORARIES
+        self.made_in_backward.discard(block)
+        self.changes.append(Change(self.now, -block.size, block))
+
+    def end_backward(self) -> None:
+        """What a backward pass leaves behind is gradients, unless it was building a graph of its own."""
+        for block in self.made_in_backward:
+            block.category = ACTIVATIONS if self.create_graph else GRADIENTS
+        self.made_in_backward.clear()

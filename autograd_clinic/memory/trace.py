@@ -1,0 +1,169 @@
+"""What `track_memory` measured."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from .._text import device_text, size_text, table_text
+from ..observe.source import Line
+
+PARAMETERS = "parameters"
+OPTIMIZER_STATE = "optimizer state"
+GRADIENTS = "gradients"
+ACTIVATIONS = "activations"
+RECOMPUTED = "recomputed activations"
+TEMPORARIES = "temporaries"
+CATEGORIES = (PARAMETERS, OPTIMIZER_STATE, GRADIENTS, ACTIVATIONS, RECOMPUTED, TEMPORARIES)
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """One piece of memory."""
+
+    size: int
+    category: str
+    module: str | None = None
+    line: Line | None = None
+    existing: bool = False  # it was there before the measurement began
+    operation: int = 0  # the tensor operation that allocated it
+
+
+class Change(NamedTuple):
+    """A block appears (`size` is positive) or goes (negative)."""
+
+    seconds: float
+    size: int
+    block: Block
+
+
+class Phase(NamedTuple):
+    """A stretch of "forward", "backward" or "optimizer", in seconds from the start."""
+
+    name: str
+    start: float
+    end: float
+
+
+class Holding(NamedTuple):
+    """Bytes of one category that one module and source line hold at the peak."""
+
+    size: int
+    category: str
+    module: str | None
+    line: Line | None
+
+
+class Measurement(NamedTuple):
+    device: torch.device
+    seconds: float
+    changes: list[Change]
+    phases: list[Phase]
+    cuda_allocated_peak: int | None = None
+    cuda_reserved_peak: int | None = None
+
+
+class Trace:
+    """Tensor memory over time on one device. Sizes are bytes. Read it after the `with` block has ended."""
+
+    def __init__(self) -> None:
+        self._measurement: Measurement | None = None
+
+    @property
+    def _measured(self) -> Measurement:
+        if self._measurement is None:
+            raise RuntimeError(
+                "This trace has no figures: its `with track_memory(...)` block is still running, or ended "
+                "in an exception. Read the trace after the block has finished."
+            )
+        return self._measurement
+
+    @property
+    def device(self) -> torch.device:
+        return self._measured.device
+
+    @property
+    def seconds(self) -> float:
+        """How long the block took, the cost of measuring included."""
+        return self._measured.seconds
+
+    @property
+    def phases(self) -> list[Phase]:
+        return self._measured.phases
+
+    @property
+    def cuda_allocated_peak(self) -> int | None:
+        """`torch.cuda.max_memory_allocated` over the block, which counts every tensor. None on CPU."""
+        return self._measured.cuda_allocated_peak
+
+    @property
+    def cuda_reserved_peak(self) -> int | None:
+        """`torch.cuda.max_memory_reserved` over the block, which adds PyTorch's cache. None on CPU."""
+        return self._measured.cuda_reserved_peak
+
+    @cached_property
+    def peak(self) -> int:
+        """The most memory alive at once in tensors allocated inside the block."""
+        return max(accumulate((c.size for c in self._measured.changes if not c.block.existing), initial=0))
+
+    @cached_property
+    def total_peak(self) -> int:
+        """The same, counting the model's and the optimizer's existing tensors too."""
+        return sum(holding.size for holding in self.at_peak)
+
+    @cached_property
+    def at_peak(self) -> list[Holding]:
+        """What is alive at the moment of `total_peak`, largest first."""
+        changes = self._measured.changes
+        totals = list(accumulate((change.size for change in changes), initial=0))
+        sizes: Counter[tuple[str, str | None, Line | None]] = Counter()
+        for _, size, block in changes[: totals.index(max(totals))]:
+            sizes[block.category, block.module, block.line] += size
+        return [Holding(size, *key) for key, size in sizes.most_common() if size]
+
+    @property
+    def breakdown(self) -> dict[str, int]:
+        """`total_peak`, split by category."""
+        return {name: sum(h.size for h in self.at_peak if h.category == name) for name in CATEGORIES}
+
+    def timeline(self) -> tuple[list[float], dict[str, list[int]]]:
+        """The moments, in seconds, at which memory changed, and each category's bytes from then on."""
+        changes = self._measured.changes
+        return [change.seconds for change in changes], {
+            name: list(accumulate(c.size if c.block.category == name else 0 for c in changes))
+            for name in CATEGORIES
+        }
+
+    def _headline(self) -> str:
+        text = (
+            f"Peak on {device_text(self.device)}: {size_text(self.peak)} allocated inside the block, "
+            f"{size_text(self.total_peak)} with the tensors that existed before."
+        )
+        if self.cuda_allocated_peak is not None and self.cuda_reserved_peak is not None:
+            text += (
+                f" torch.cuda counted {size_text(self.cuda_allocated_peak)} allocated "
+                f"and {size_text(self.cuda_reserved_peak)} reserved."
+            )
+        return text
+
+    def _largest(self, count: int = 6) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = [("alive at the peak", "kind", "module", "made at")]
+        for size, category, module, line in self.at_peak[:count]:
+            rows.append((size_text(size), category, module or "(no module)", str(line or "(existed before)")))
+        if rest := self.at_peak[count:]:
+            rows.append((size_text(sum(h.size for h in rest)), f"{len(rest)} smaller entries", "", ""))
+        return rows
+
+    def __repr__(self) -> str:
+        if self._measurement is None:
+            return "<memory trace, not finished>"
+        split = ", ".join(f"{name} {size_text(size)}" for name, size in self.breakdown.items() if size)
+        return f"{self._headline()}\n{split}\n\n{table_text(self._largest())}"
+
+    def _ipython_display_(self, **_: Any) -> None:
+        from ..render.memory import show_trace
+
+        show_trace(self)

@@ -1,0 +1,1 @@
+"""The one observer of PyTorch, and the searches that its listeners share."""

@@ -1,0 +1,98 @@
+"""The detailed picture: one box per operation and per parameter."""
+
+from itertools import pairwise
+
+from torch.nn.parameter import is_lazy
+
+from ..._torch.autograd import Saved
+from .picture import Box, Frame, Kind, Picture, Tag, shape_text
+from .survey import Leaf, Survey
+from .wiring import arrows
+
+_STATES = {Kind.CUT_OFF: "cut off", Kind.FROZEN: "frozen", Kind.UNSURE: "may be inside"}
+_MAX_TAGS = 4
+
+
+def draw_operations(survey: Survey) -> Picture:
+    picture = Picture()
+    inputs_first = sorted(survey.leaves.values(), key=lambda leaf: leaf.is_parameter)
+    leaves = {leaf: picture.add(leaf_box(leaf)) for leaf in inputs_first}
+    boxes = {leaf.position: box for leaf, box in leaves.items() if leaf.position is not None}
+    for index in survey.operations:
+        node = survey.nodes[index]
+        name = survey.results.get(node.source) if node.source is not survey.loss.grad_fn else None
+        note = "" if name is None else f"makes {name}"
+        boxes[index] = picture.add(Box(Kind.OPERATION, node.name, note, _tags(survey, node.saved)))
+    for tail, head in arrows(survey.nodes):
+        picture.connect(boxes[tail], boxes[head])
+    if id(survey.loss) not in survey.leaves:
+        loss = picture.add(loss_box(survey))
+        if survey.nodes:
+            picture.connect(boxes[len(survey.nodes) - 1], loss)
+
+    for index, used in survey.uses.items():
+        for leaf in used:
+            if leaf.kind is Kind.FROZEN:
+                picture.connect(leaves[leaf], boxes[index], "value")
+    for leaf, box in leaves.items():
+        if not leaf.is_parameter and not leaf.tensor.requires_grad:
+            for index in survey.readers(leaf):
+                picture.connect(box, boxes[index], "value")
+
+    framed: set[Box] = set()
+    for region, members in survey.regions.items():
+        inner = [boxes[index] for index in members]
+        if region.reentrant:
+            inner[0].tags = _tags(survey, region.inputs)
+            hidden = [leaf for leaf in survey.inside(region) if leaf.kind is not Kind.CUT_OFF]
+            for leaf in hidden:
+                picture.connect(leaves[leaf], inner[0], "value" if leaf.kind is Kind.FROZEN else "gradient")
+            inner += [leaves[leaf] for leaf in hidden if leaf.position is None and leaves[leaf] not in framed]
+        framed.update(inner)
+        tags = [] if region.reentrant else count_tags(region.inputs, "input")
+        picture.frames.append(
+            Frame("reentrant checkpoint" if region.reentrant else "checkpoint", inner, tags)
+        )
+
+    connected = {box for pair in picture.arrows for box in pair}
+    for upper, lower in pairwise(box for box in picture.boxes if box not in connected):
+        picture.connect(upper, lower, "hidden")
+    return picture
+
+
+def leaf_box(leaf: Leaf) -> Box:
+    if leaf.is_parameter:
+        state = _STATES.get(leaf.kind, "")
+    elif not leaf.tensor.requires_grad:
+        state = "needs no gradient"
+    else:
+        state = "requires grad" if leaf.position is not None else "requires grad, not reached"
+    shape = "" if leaf.tensor.is_nested or is_lazy(leaf.tensor) else shape_text(leaf.tensor.shape)
+    return Box(leaf.kind, leaf.name, " · ".join(filter(None, [shape, state])))
+
+
+def loss_box(survey: Survey) -> Box:
+    name = survey.names.get(id(survey.loss), "loss" if survey.loss.numel() == 1 else "output")
+    return Box(Kind.LOSS, name, "" if survey.nodes else "has no graph: backward() would fail")
+
+
+def count_tags(saved: list[Saved], noun: str = "") -> list[Tag]:
+    """How many of these tensors are kept, and how many dropped."""
+    dropped = sum(item.dropped for item in saved)
+    counts = [(Kind.KEPT, "keeps", len(saved) - dropped), (Kind.DROPPED, "drops", dropped)]
+    return [
+        Tag(kind, f"{verb} {count:,}" + (f" {noun}{'s' * (count > 1)}" if noun else ""))
+        for kind, verb, count in counts
+        if count
+    ]
+
+
+def _tags(survey: Survey, saved: list[Saved]) -> list[Tag]:
+    if len(saved) > _MAX_TAGS:
+        return count_tags(saved, "tensor")
+    tags = []
+    for item in saved:
+        kind, verb = (Kind.DROPPED, "drops") if item.dropped else (Kind.KEPT, "keeps")
+        name = survey.names.get(id(item.tensor), "" if item.slot == "tensors" else item.slot)
+        tags.append(Tag(kind, " ".join(filter(None, [verb, name, shape_text(item.shape)]))))
+    return tags

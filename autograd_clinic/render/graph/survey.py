@@ -1,0 +1,171 @@
+"""What a graph says about each parameter, checkpoint and saved tensor. Nothing here draws."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from ..._torch.autograd import Node, Region, Saved, storage_key
+from ...observe.graph import read_graph
+from .contents import Contents
+from .picture import Kind
+
+# The names under which operations save their weights.
+_WEIGHT_SLOTS = ("weight", "bias", "mat2", "other")
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A parameter, or an input. `position` is its node, if the graph reaches it."""
+
+    name: str
+    tensor: Tensor
+    is_parameter: bool
+    position: int | None = None
+    kind: Kind = Kind.INPUT
+
+
+class Survey:
+    """The graph behind `loss`, matched with the model's parameters and the caller's names."""
+
+    def __init__(
+        self,
+        loss: Tensor,
+        model: nn.Module | None,
+        names: Mapping[str, Tensor],
+        reached: Collection[str] | None,
+    ) -> None:
+        recording = read_graph(loss)
+        self.loss, self.nodes, self.freed = loss, recording.nodes, recording.freed
+        self.operations = [index for index, node in enumerate(self.nodes) if node.leaf is None]
+        self.names = {id(tensor): name for name, tensor in names.items()}
+        self.results = {tensor.grad_fn: name for name, tensor in names.items() if tensor.grad_fn is not None}
+        self.leaves = self._find_leaves(model, names)
+        self.parameters = [leaf for leaf in self.leaves.values() if leaf.is_parameter]
+        self.regions = self._find_regions()
+        self.contents = {region: Contents(region) for region in self.regions}
+        self.confirmed = reached is not None
+        self.model = model
+        self._judge(reached)
+        self.uses: dict[int, list[Leaf]] = {}  # operation -> the parameters it reads
+        self.weights: dict[int, list[Leaf]] = {}  # node -> the parameters of which it is only a view or cast
+        self._match_parameters()
+
+    def named(self, *kinds: Kind) -> list[str]:
+        return [leaf.name for leaf in self.parameters if leaf.kind in kinds]
+
+    def saved(self) -> list[Saved]:
+        """Every saved tensor that is not a parameter, once for each place that saves it."""
+        by_operations = [saved for node in self.nodes for saved in node.saved]
+        return by_operations + [saved for region in self.regions for saved in region.inputs]
+
+    def inside(self, region: Region) -> list[Leaf]:
+        """The parameters that are known to belong to a checkpoint."""
+        used = {leaf for index in self.regions[region] for leaf in self.uses.get(index, ())}
+        sure = self.contents[region].sure
+        return [leaf for leaf in self.parameters if leaf in used or id(leaf.tensor) in sure]
+
+    def readers(self, leaf: Leaf) -> list[int]:
+        """The operations that saved this tensor, or that open a checkpoint that did."""
+        places = [(index, self.nodes[index].saved) for index in self.operations]
+        places += [(members[0], region.inputs) for region, members in self.regions.items()]
+        return [index for index, saved in places if any(item.tensor is leaf.tensor for item in saved)]
+
+    def _find_leaves(self, model: nn.Module | None, names: Mapping[str, Tensor]) -> dict[int, Leaf]:
+        leaves = {}
+        for name, parameter in model.named_parameters() if model is not None else ():
+            leaves[id(parameter)] = Leaf(name, parameter, True)
+        for name, tensor in names.items():
+            if tensor.grad_fn is None and (tensor is not self.loss or tensor.requires_grad):
+                leaves.setdefault(id(tensor), Leaf(name, tensor, isinstance(tensor, nn.Parameter)))
+        for index, node in enumerate(self.nodes):
+            if node.leaf is not None:
+                is_parameter = isinstance(node.leaf, nn.Parameter)
+                unnamed = Leaf("parameter" if is_parameter else "input", node.leaf, is_parameter)
+                leaves.setdefault(id(node.leaf), unnamed).position = index
+        return leaves
+
+    def _find_regions(self) -> dict[Region, list[int]]:
+        """Each checkpoint's operations: from the first that drops a tensor to the last."""
+        regions: dict[Region, list[int]] = {}
+        current, between = None, []
+        for index in self.operations:
+            region = self.nodes[index].region
+            if region is None:
+                between.append(index)
+                continue
+            regions.setdefault(region, []).extend([*between, index] if region is current else [index])
+            current, between = region, []
+        return regions
+
+    def _judge(self, reached: Collection[str] | None) -> None:
+        hidden = [contents for region, contents in self.contents.items() if region.reentrant]
+        sure = set().union(*(contents.sure | contents.behind for contents in hidden))
+        maybe = set().union(*(contents.maybe for contents in hidden))
+        opaque = any(contents.opaque for contents in hidden)
+        for leaf in self.parameters:
+            key = id(leaf.tensor)
+            if not leaf.tensor.requires_grad:
+                leaf.kind = Kind.FROZEN
+            elif leaf.position is not None:
+                leaf.kind = Kind.PARAMETER
+            elif hidden and reached is not None:
+                leaf.kind = Kind.PARAMETER if leaf.name in reached else Kind.CUT_OFF
+            elif key in sure:
+                leaf.kind = Kind.PARAMETER
+            else:
+                leaf.kind = Kind.UNSURE if opaque or key in maybe else Kind.CUT_OFF
+
+    def _match_parameters(self) -> None:
+        """Finds each operation's parameters, and strikes them from its saved tensors: they cost no memory."""
+        by_storage = {storage_key(leaf.tensor): leaf for leaf in self.parameters}
+        order = {leaf: index for index, leaf in enumerate(self.parameters)}
+        self.weights = {leaf.position: [leaf] for leaf in self.parameters if leaf.position is not None}
+        latest = -1
+        for index in self.operations:
+            node = self.nodes[index]
+            used = [leaf for parent in node.parents for leaf in self.weights.get(parent, ())]
+            if len(node.parents) == 1 and used and not node.saved and node.region is None and _reshapes(node):
+                self.weights[index] = used
+                continue
+            activations = []
+            for saved in node.saved:
+                leaf = by_storage.get(storage_key(saved.tensor)) if saved.tensor is not None else None
+                if saved.dropped and saved.slot in _WEIGHT_SLOTS:
+                    leaf = _same_shape(saved, used or self._frozen_after(node, latest))
+                if leaf is None:
+                    activations.append(saved)
+                else:
+                    used.append(leaf)
+            node.saved = activations
+            if used:
+                self.uses[index] = list(dict.fromkeys(used))
+                latest = max(order[leaf] for leaf in used)
+        for region in self.regions:
+            region.inputs = [
+                saved
+                for saved in region.inputs
+                if saved.tensor is None or storage_key(saved.tensor) not in by_storage
+            ]
+
+    def _frozen_after(self, node: Node, latest: int) -> Iterable[Leaf]:
+        """A dropped frozen weight leaves only its shape: look among the checkpoint's next frozen ones."""
+        assert node.region is not None
+        contents = self.contents[node.region]
+        for leaf in self.parameters[latest + 1 :] + self.parameters[: latest + 1]:
+            if leaf.kind is Kind.FROZEN and (
+                id(leaf.tensor) in contents.sure or id(leaf.tensor) in contents.maybe
+            ):
+                yield leaf
+
+
+def _reshapes(node: Node) -> bool:
+    return node.name.partition("Backward")[0] in ("T", "Transpose", "Permute", "View", "Expand", "ToCopy")
+
+
+def _same_shape(saved: Saved, candidates: Iterable[Leaf]) -> Leaf | None:
+    for leaf in candidates:
+        shape = None if nn.parameter.is_lazy(leaf.tensor) else tuple(leaf.tensor.shape)
+        if shape is not None and saved.shape in (shape, shape[::-1]):
+            return leaf
+    return None

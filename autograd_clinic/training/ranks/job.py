@@ -1,0 +1,77 @@
+"""Packs a function for the ranks, with what they need to run it as the caller would."""
+
+import linecache
+import marshal
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from io import BytesIO
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from ...observe.source import is_own
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: BytesIO, undo: ExitStack) -> None:
+        super().__init__(file)
+        self.undo = undo
+        self.seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop its file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, FunctionType | type) and value.__module__ not in self.seen:
+            self.seen.add(value.__module__)
+            if (home := sys.modules.get(value.__module__)) and not _importable(home):
+                cloudpickle.register_pickle_by_value(home)
+                self.undo.callback(cloudpickle.unregister_pickle_by_value, home)
+        return super().reducer_override(value)
+
+
+def pack(fn: Callable[..., object], timeout: float | None, **settings: object) -> bytes:
+    # A notebook's cells are no files. Their text goes along, so that tracebacks can quote it.
+    known = [(name, entry) for name, entry in linecache.cache.copy().items() if len(entry) == 4]
+    cells = {name: (entry[0], None, *entry[2:]) for name, entry in known if not os.path.exists(name)}
+    return pickle.dumps(
+        {
+            "deadline": None if timeout is None else time.time() + timeout,
+            "function": _pickled(fn),
+            "cells": cells,
+            "path": sys.path,
+            "directory": os.getcwd(),
+            **settings,
+        }
+    )
+
+
+def _pickled(fn: Callable[..., object]) -> bytes:
+    if not callable(fn):
+        raise TypeError(f"Expected a function fn(rank, world_size), not {fn!r}. Pass it without calling it.")
+    try:
+        with ExitStack() as undo:
+            _Pickler(packed := BytesIO(), undo).dump(fn)
+    except Exception as error:
+        raise TypeError(
+            f"The function cannot be sent to the ranks: {error}. It is copied with every variable that it "
+            "mentions. Create files, locks, generators and widgets inside it, or leave them out."
+        ) from error
+    return packed.getvalue()
+
+
+def _importable(module: ModuleType) -> bool:
+    """False for a file of the user's that was loaded by its path, as test runners do."""
+    file = getattr(module, "__file__", None)
+    if file is None or not is_own(file):
+        return True
+    specs = (finder.find_spec(module.__name__.partition(".")[0], None) for finder in sys.meta_path)
+    if (top := next(filter(None, specs), None)) is None:
+        return False
+    places = top.submodule_search_locations or [top.origin or ""]
+    return any(Path(file).resolve().is_relative_to(Path(place).resolve()) for place in places)

@@ -1,0 +1,118 @@
+"""A recording of DDP as a timeline, with one lane for each part of the model."""
+
+from dataclasses import dataclass
+from html import escape
+from itertools import groupby
+
+from autograd_clinic.render import markup
+from autograd_clinic.render.chart import BLUE, GREEN, INK, ORANGE, PURPLE, VERMILION
+
+from ..scenarios.ddp_events import NETWORK, WRAPPER, Event, Recording
+
+_WIDTH, _LEFT, _RIGHT, _TOP, _LANE = 820, 104, 806, 62, 26
+_MOST = 44  # marks that fit side by side
+_LOOKS = {  # letter, colour, roundness
+    "forward": ("F", ORANGE, 8),
+    "replay": ("R", GREEN, 8),
+    "gradient ready": ("G", PURPLE, 1),
+    "all-reduce": ("A", BLUE, 1),
+    "error": ("✗", VERMILION, 1),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Timeline:
+    svg: str
+    alt: str
+
+    def __repr__(self) -> str:
+        return self.alt
+
+    def _repr_svg_(self) -> str:
+        return self.svg
+
+    def html(self) -> str:
+        return markup.image(self.svg.encode(), "image/svg+xml", self.alt)
+
+
+def marks_of(recording: Recording) -> list[Event]:
+    """The first iteration or, after an error, the last two. Gradients that arrive together share a mark."""
+    marks: list[Event] = []
+    together: set[str] = set()
+    for event in recording.events:
+        if event.parameter and marks and marks[-1][:3] == event[:3] and event.parameter not in together:
+            together.add(event.parameter)
+        else:
+            marks.append(event)
+            together = {event.parameter}
+    last = marks[-1].iteration if recording.error else 1
+    return [mark for mark in marks if last - 1 <= mark.iteration <= last]
+
+
+def plot_events(recording: Recording, title: str = "What happens, in what order?") -> Timeline:
+    """Draw what `record_ddp` recorded: the first iteration, or those that led to the error."""
+    if not isinstance(recording, Recording):
+        raise TypeError("plot_events takes one rank's recording from record_ddp, such as results[0].")
+    if not recording.events:
+        raise ValueError("Nothing was recorded. Call the model inside the `with record_ddp(...)` block.")
+    marks = marks_of(recording)
+    caption = f"Recorded on {recording.where}"
+    if len(marks) > _MOST:
+        caption += f". The last {_MOST} of {len(marks)} events"
+        marks = marks[-_MOST:]
+    lanes = [WRAPPER, *recording.parts, NETWORK]
+    bottom = _TOP + _LANE * len(lanes)
+    step = (_RIGHT - _LEFT) / (len(marks) + bool(recording.error))
+    parts = [_text(8, 18, title, 'font-size="14" font-weight="bold"'), _text(8, 34, caption, 'fill="#555"')]
+
+    x = float(_LEFT)
+    for (iteration, forward), run in groupby(marks, lambda mark: (mark.iteration, mark.kind == "forward")):
+        group = list(run)
+        width = step * (len(group) + (bool(recording.error) and group[-1] is marks[-1]))
+        if not forward:
+            parts.append(f'<path d="M{x:.1f} {_TOP - 18}h{width:.1f}V{bottom}H{x:.1f}z" fill="#F0F0F0"/>')
+        label = f"{'forward' if forward else 'backward'} {iteration}"
+        parts.append(_text(min(x + 4, _WIDTH - 64), _TOP - 5, label, 'fill="#555"'))
+        x += width
+
+    heights = {lane: _TOP + _LANE * (index + 0.5) for index, lane in enumerate(lanes)}
+    for lane, y in heights.items():
+        parts.append(f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="#D4D4D4"/>')
+        parts.append(_text(_LEFT - 8, y + 4, lane, 'text-anchor="end"'))
+    points = [(_LEFT + step * (index + 0.5), heights[mark.part]) for index, mark in enumerate(marks)]
+    thread = " ".join(f"{x:.1f},{y}" for x, y in points)
+    parts.append(f'<polyline points="{thread}" fill="none" stroke="#999" stroke-dasharray="2 2"/>')
+    parts += [_mark(mark.kind, *point) for mark, point in zip(marks, points, strict=True)]
+    if recording.error:
+        x = _RIGHT - step / 2
+        parts.append(f'<path d="M{x:.1f} {_TOP}V{bottom}" stroke="{VERMILION}" stroke-width="2"/>')
+        parts.append(_mark("error", x, points[-1][1]))
+
+    x = _LEFT + 8
+    for kind in list(_LOOKS)[: 4 + bool(recording.error)]:
+        parts += [_mark(kind, x, bottom + 18), _text(x + 12, bottom + 22, kind)]
+        x += 40 + 5.6 * len(kind)
+    parts.append(_text(_RIGHT, bottom + 22, "events, in order →", 'text-anchor="end" fill="#555"'))
+    story = "; ".join(
+        f"{kind}: {', '.join(mark.part for mark in run)}" for kind, run in groupby(marks, lambda m: m.kind)
+    )
+    alt = f"{title} ({caption}) {story}{'; error' * bool(recording.error)}."
+    return Timeline(
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom + 34}" role="img" '
+        f'viewBox="0 0 {_WIDTH} {bottom + 34}" font-family="Arial,sans-serif" font-size="11.5" fill="{INK}">'
+        f'<desc>{escape(alt)}</desc><rect width="100%" height="100%" fill="white"/>{"".join(parts)}</svg>',
+        alt,
+    )
+
+
+def _text(x: float, y: float, text: str, style: str = "") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(text)}</text>'
+
+
+def _mark(kind: str, x: float, y: float) -> str:
+    letter, colour, roundness = _LOOKS[kind]
+    ink = INK if colour in (ORANGE, PURPLE) else "white"
+    return (
+        f'<rect x="{x - 8:.1f}" y="{y - 8:.1f}" width="16" height="16" rx="{roundness}" fill="{colour}"/>'
+        + _text(x, y + 4, letter, f'text-anchor="middle" font-weight="bold" fill="{ink}"')
+    )

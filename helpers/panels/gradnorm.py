@@ -1,0 +1,99 @@
+"""Lesson 03's panel."""
+
+from functools import lru_cache
+from typing import Any
+
+from autograd_clinic._text import size_text
+from autograd_clinic.render import markup
+
+from .._device import lesson_device
+from ..charts.sketch import sketch_memory
+from ..scenarios import gradnorm
+from ..scenarios.gradients import TOLERANCE, same_gradients
+from ..scenarios.gradnorm import METHODS, STEPS, Outcome, Problem, Settings
+from .controls import Choice, Control, Slider, Toggle
+from .panel import Panel, View
+
+_TASKS = (2, 3, 4, 6)
+_ROWS: dict[str, list[Control]] = {
+    "Method": [Choice("method", {name: name for name in METHODS}, "total first")],
+    "Memory": [
+        Toggle("retain", "retain_graph in the total's backward", True),
+        Toggle("detach", "detach the logged loss"),
+        Toggle("checkpointed", "checkpoint the trunk"),
+    ],
+    "Tasks": [Slider("tasks", _TASKS, 3)],
+    "alpha": [Slider("alpha", (0, 0.12, 0.5, 1, 1.5, 3), 1.5)],
+}
+_SECOND_BACKWARD = (
+    "The step fails: the total's backward has freed the graph that the norms need; "
+    "retain it, or take the norms first."
+)
+
+
+def _verdict(outcome: Outcome, given: Problem, plain_peak: int, graph_size: int) -> tuple[str, markup.Tone]:
+    assert outcome.pulls is not None
+    error = float((outcome.pulls / given.pulls - 1).abs().max())
+    right = error < 10 * TOLERANCE  # a subtraction magnifies rounding
+    sound = same_gradients(outcome.gradients, given.gradients)
+    answer = "The norms are right" if right else f"The norms are wrong by up to {error:.0%}"
+    answer += "" if sound else " (the model's gradients are wrong)"
+    graphs, left = outcome.left_over / graph_size, size_text(outcome.left_over)
+    if graphs > STEPS - 0.25:
+        memory = f"memory grows with every step ({left} still held after {STEPS})"
+    elif graphs > 0.5:
+        memory = f"each graph lives on into the next step ({left})"
+    else:
+        memory = "no graph's activations outlive their step"
+    lean = graphs <= 0.5
+    peak = f"the peak is {outcome.trace.total_peak / plain_peak:.0%} of plain training's"
+    verdict = f"{answer}, {'and' if right == lean else 'but'} {memory}; {peak}."
+    return verdict, "good" if right and sound and lean else "bad"
+
+
+def _table(outcome: Outcome, given: Problem, alpha: float) -> str:
+    assert outcome.pulls is not None
+    targets = gradnorm.targets_for(outcome.pulls, given.ratios, alpha)
+    rows = [("task", "w", "L / L₀", "G", "true G", "target", "G should")]
+    columns = (given.weights, given.ratios, outcome.pulls, given.pulls, targets)
+    for task, row in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+        w, ratio, pull, true, target = (f"{value:.2f}" for value in row)
+        rows.append((str(task), w, ratio, pull, true, target, "↑ rise" if row[2] < row[4] else "↓ fall"))
+    return markup.table(rows, f"What GradNorm makes of it, with alpha = {alpha:g}")
+
+
+def gradnorm_panel() -> Panel:
+    """A few steps of a multi-task loop, rerun whenever a setting changes."""
+    device = lesson_device()
+
+    @lru_cache(maxsize=len(_TASKS))
+    def baseline(tasks: int) -> tuple[Problem, int, dict[bool, int]]:
+        """The problem, plain training's peak, and one graph's size without and with checkpoints."""
+        given = gradnorm.problem(tasks, device)
+        sizes = {
+            on: gradnorm.run(Settings(retain=True, checkpointed=on), given).left_over for on in (False, True)
+        }
+        return given, gradnorm.run(Settings(), given).trace.total_peak, sizes
+
+    @lru_cache(maxsize=1)  # alpha changes only what is made of the norms
+    def measure(settings: Settings, tasks: int) -> Outcome:
+        return gradnorm.run(settings, baseline(tasks)[0])
+
+    def run(tasks: int, alpha: float, **values: Any) -> View:
+        for count in _TASKS:  # all at the start, so that no toggle has to wait for one
+            baseline(count)
+        settings = Settings(**values)
+        given, plain_peak, graph_sizes = baseline(tasks)
+        code = markup.code(settings.source())
+        try:
+            outcome = measure(settings, tasks)
+        except RuntimeError as error:
+            if not gradnorm.is_second_backward(error):
+                raise
+            return View(_SECOND_BACKWARD, "bad", [code], error=str(error))
+        verdict, tone = _verdict(outcome, given, plain_peak, graph_sizes[settings.checkpointed])
+        title = f"What do {STEPS} steps leave behind?"
+        chart = sketch_memory(outcome.trace, title, against=("plain peak", plain_peak))
+        return View(verdict, tone, [code + _table(outcome, given, alpha), chart])
+
+    return Panel("Task norms, your way", _ROWS, run)
