@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._interrupts import uninterruptible
 from . import UnsupportedTorch
+from .thread_state import self_test
 
 _SAVED = "_raw_saved_"
 
@@ -222,19 +223,17 @@ class _Reader:
 @uninterruptible
 def _check() -> None:
     """Reads a tiny graph whose contents are known."""
-    try:
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor),
-        ):
-            x = torch.ones(2, device="cpu", requires_grad=True)
-            y = checkpoint(torch.sin, x, use_reentrant=False, preserve_rng_state=False)
-            y = checkpoint(torch.cos, y, use_reentrant=True, preserve_rng_state=False)
-            chain: list[Any] = [y.exp().grad_fn]
-            while chain[-1].next_functions:
-                chain += [parent for parent, _ in chain[-1].next_functions if parent is not None]
-            leaf, sin, cos, exp = _Reader().read(chain).nodes
+    with (
+        self_test("the autograd graph cannot be read"),
+        torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor),
+    ):
+        x = torch.ones(2, device="cpu", requires_grad=True)
+        y = checkpoint(torch.sin, x, use_reentrant=False, preserve_rng_state=False)
+        y = checkpoint(torch.cos, y, use_reentrant=True, preserve_rng_state=False)
+        chain: list[Any] = [y.exp().grad_fn]
+        while chain[-1].next_functions:
+            chain += [parent for parent, _ in chain[-1].next_functions if parent is not None]
+        leaf, sin, cos, exp = _Reader().read(chain).nodes
         seen = [
             leaf.leaf is x,
             [(saved.dropped, saved.shape) for saved in sin.saved] == [(True, (2,))],
@@ -242,7 +241,5 @@ def _check() -> None:
             cos.region and cos.region.function is torch.cos and len(cos.region.inputs) == 1,
             [(saved.dropped, saved.shape) for saved in exp.saved] == [(False, (2,))],
         ]
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UnsupportedTorch(f"the autograd graph cannot be read ({error})") from error
     if not all(seen):
         raise UnsupportedTorch("the autograd graph does not show what checkpoints keep and drop")

@@ -4,21 +4,26 @@ import ctypes
 import gc
 import os
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.autograd.profiler import profile
-from torch.overrides import TorchFunctionMode
 
+from .._interrupts import allow_interrupt, contextmanager
 from . import UnsupportedTorch
+from .thread_state import repaired_after_interrupt, self_test
 
 _NOTE = "clinic#"
 _NODE = "autograd::engine::evaluate_function"
 _one_at_a_time = threading.RLock()  # the profiler is process-wide, and widgets may call from another thread
+_notes_written = 0  # by any recording
+_POLL_SECONDS = 0.05  # how long an interrupt may have to wait
+_PATIENCE_SECONDS = 30  # a block that calls no PyTorch for this long may well be waiting for ours
 
 
 class Scope(NamedTuple):
@@ -56,6 +61,8 @@ class Recording:
 
     def note(self, value: object) -> None:
         """Place `value` in the stream of events, at this moment."""
+        global _notes_written
+        _notes_written += 1
         self.notes.append(value)
         torch.autograd._enable_record_function(True)
         with torch._C._profiler._RecordFunctionFast(f"{_NOTE}{len(self.notes) - 1}"):
@@ -66,36 +73,53 @@ class Recording:
         torch.autograd._enable_record_function(False)
 
 
+class ProfilerBusy(RuntimeError):
+    """PyTorch runs one profiler at a time."""
+
+
 @contextmanager
-def record() -> Iterator[Recording]:
-    """Profile the block. Its events are read only if it ends without an exception."""
-    with _one_at_a_time:
+def profiler_reserved(wait: bool = True) -> Iterator[None]:
+    """Take the process's one profiler. Another thread's recording is waited for, as long as it is growing."""
+    progress, since = _notes_written, time.monotonic()
+    while not _one_at_a_time.acquire(timeout=_POLL_SECONDS if wait else 0):
+        allow_interrupt()
+        if progress != _notes_written:
+            progress, since = _notes_written, time.monotonic()
+        if not wait or time.monotonic() - since > _PATIENCE_SECONDS:
+            raise ProfilerBusy(
+                "Another thread is inside a track_memory block that does not end, and PyTorch runs one "
+                "profiler at a time. Let each block finish before the next begins."
+            )
+    try:
         if torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
-            raise RuntimeError(
-                "track_memory cannot start inside another profiler or another track_memory block: PyTorch "
+            raise ProfilerBusy(
+                "Memory cannot be measured inside another profiler or another track_memory block: PyTorch "
                 "runs one profiler at a time, and the outer one would lose its events. Run them in turn."
             )
         _check()
-        with _record() as recording:
-            yield recording
-            if not torch.autograd._profiler_enabled():
-                raise RuntimeError(
-                    "Another profiler ran inside this track_memory block and took its events, since PyTorch "
-                    "runs one profiler at a time. Move the other profiler out of the block."
-                )
+        yield
+    finally:
+        _one_at_a_time.release()
 
 
 @contextmanager
-def _record() -> Iterator[Recording]:
-    recording = Recording()
+def record(recording: Recording) -> Iterator[None]:
+    """Profile the block, under `profiler_reserved`. Its events are read only if it ends without an exception."""
     with _quiet():
         profiler = profile(profile_memory=True, use_kineto=True).__enter__()
         try:
-            yield recording
+            with repaired_after_interrupt():  # a range that ends in a later profile would crash Python
+                yield
         finally:
             torch.autograd._enable_record_function(True)
-            if torch.autograd._profiler_enabled():  # unless a profiler inside the block has stopped ours
+            if is_ours := torch.autograd._profiler_enabled():
                 profiler.__exit__(None, None, None)
+    if not is_ours:
+        raise ProfilerBusy(
+            "Another profiler ran inside this track_memory block and took its events, since PyTorch "
+            "runs one profiler at a time. Move the other profiler out of the block."
+        )
+    allow_interrupt()
     with collector_paused():
         recording.events = _flatten(profiler.kineto_results.experimental_event_tree(), recording.notes)
 
@@ -143,21 +167,21 @@ def _read(
     raw: Any, name: str, is_aten: bool, scope: Scope, notes: list[object], events: list[Event]
 ) -> Scope:
     """Add what `raw` says to `events`, and return the scope of its children."""
-    time = raw.start_time_ns
+    start = raw.start_time_ns
     if name.startswith(_NOTE):
-        events.append(Event(time, "note", notes[int(name.removeprefix(_NOTE))], scope))
+        events.append(Event(start, "note", notes[int(name.removeprefix(_NOTE))], scope))
     elif name.startswith(_NODE):
         scope = Scope(nodes=(*scope.nodes, raw.extra_fields.sequence_number))
-        events.append(Event(time, "node", None, scope))
+        events.append(Event(start, "node", None, scope))
     elif name.startswith("Optimizer.step#"):
         scope = scope._replace(optimizer=True)
-        events.append(Event(time, "optimizer", None, scope))
+        events.append(Event(start, "optimizer", None, scope))
     else:
         sequence = getattr(raw.extra_fields, "sequence_number", -1)
         if is_aten and not scope.operation:
-            scope = Scope(time, sequence >= 0, scope.nodes, scope.optimizer)
+            scope = Scope(start, sequence >= 0, scope.nodes, scope.optimizer)
         if sequence >= 0 and sequence not in scope.nodes[-1:]:
-            events.append(Event(time, "operation", sequence, scope))
+            events.append(Event(start, "operation", sequence, scope))
     return scope
 
 
@@ -191,19 +215,12 @@ def _native_log_level() -> ctypes.c_int | None:
 
 @cache
 def _check() -> None:
-    try:
-        with _record() as recording:
-            recording.note("before")
-            recording.skip_operations()
-            address = torch.empty(4096, dtype=torch.uint8, device="cpu").data_ptr()
-        seen = [event.value for event in recording.events if event.kind in ("note", "memory")]
-    except (AttributeError, TypeError) as error:
-        raise UnsupportedTorch(f"the profiler's event tree has changed ({error})") from error
+    recording = Recording()
+    with self_test("the profiler's event tree has changed"), record(recording):
+        recording.note("before")
+        recording.skip_operations()
+        address = torch.empty(4096, dtype=torch.uint8, device="cpu").data_ptr()
+    seen = [event.value for event in recording.events if event.kind in ("note", "memory")]
     cpu = torch.device("cpu")
     if seen != ["before", Memory(cpu, address, 4096), Memory(cpu, address, -4096)]:
         raise UnsupportedTorch("the profiler did not report a known allocation")
-
-
-def is_innermost(mode: TorchFunctionMode) -> bool:
-    """Whether `mode` is on top of this thread's stack, so that it can step aside and come back."""
-    return torch.overrides._get_current_function_mode() is mode

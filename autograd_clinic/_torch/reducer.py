@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from . import UnsupportedTorch
-from .checkpoints import replaced
+from .patching import patch as replaced
 
 
 def has_communication_hook(wrapper: DistributedDataParallel) -> bool:

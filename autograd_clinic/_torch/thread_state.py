@@ -4,16 +4,21 @@ The engine hands a copy of it to the thread that runs backward, as on CUDA. `thr
 """
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import _C
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
-from .._interrupts import contextmanager, is_interrupt, uninterruptible
+from .._interrupts import contextmanager, is_interrupt
+from . import UnsupportedTorch
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _KEY = "autograd_clinic"
 _AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -23,6 +28,17 @@ _MACHINERY = ("torch", "contextlib", "autograd_clinic")
 # so no interrupt can come between one and its clean-up.
 no_function_modes = _C.DisableTorchFunction
 no_dispatch_modes = _C._DisableTorchDispatch
+
+
+def unobserved(function: Callable[P, T]) -> Callable[P, T]:
+    """Its tensor work builds no graph and is seen by no mode, so it cannot upset a selective checkpoint."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with no_function_modes(), no_dispatch_modes(), torch.no_grad():
+            return function(*args, **kwargs)
+
+    return call
 
 
 def thread_value() -> Any:
@@ -46,12 +62,25 @@ def running_node() -> Any:
     return _C._current_autograd_node()
 
 
+@contextmanager
+def self_test(complaint: str) -> Iterator[None]:
+    """For a tiny run that checks a private interface. No observer hears it, and an error is PyTorch's."""
+    value = thread_value()
+    set_thread_value(None)
+    try:
+        with no_function_modes(), torch.inference_mode(False), torch.enable_grad():
+            yield
+    except (AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
+        raise UnsupportedTorch(f"{complaint} ({error!r})") from error
+    finally:
+        set_thread_value(value)
+
+
 def function_modes() -> list[TorchFunctionMode]:
     """Outermost first."""
     return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
 
 
-@uninterruptible
 def set_function_modes(modes: list[TorchFunctionMode]) -> None:
     for _ in range(_C._len_torch_function_stack()):
         _C._pop_torch_function_stack()
@@ -65,7 +94,7 @@ def repaired_after_interrupt() -> Iterator[None]:
     grad, modes, hooks = torch.is_grad_enabled(), function_modes(), _take_saved_tensor_hooks()
     _add_saved_tensor_hooks(hooks)
     dispatch_modes = _C._len_torch_dispatch_stack()
-    dispatch_flags = {name: value for name, value in vars(_python_dispatch).items() if name[:7] == "_is_in_"}
+    dispatch_flags = {name: value for name, value in vars(_python_dispatch).items() if "_is_in_" in name}
     autocast = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES]
     autocast_depth, autocast_caches = _autocast_depth(), torch.is_autocast_cache_enabled()
     try:

@@ -1,1 +1,1 @@
-"""`audit`, `compare` and `watch`: diagnostics for your own model. They need only torch."""
+"""`audit`, `compare` and `watch`. In each, listeners gather evidence, and named rules turn it into findings."""

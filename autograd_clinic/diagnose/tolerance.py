@@ -7,9 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .state import Tensors
+Tensors = dict[str, Tensor | None]
 
+# Correct runs that sum in another order differ by up to about a tenth of these, and real faults by more.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+_EIGHT_BIT = 0.2  # such types keep two or three bits of each number
+FINE = 1e-3  # a tolerance under this one is of float32 or better, and one over it of a half precision
 # A gradient that is nearly zero is mostly rounding error. So that it raises no alarm, each entry is
 # allowed the error of an entry this share of the model's typical size.
 _FLOOR = 0.05
@@ -18,30 +21,30 @@ _FLOOR = 0.05
 def tolerance_for(dtypes: Iterable[torch.dtype]) -> float:
     """The relative error that rounding explains, when the coarsest of these types took part."""
     real = {dtype.to_real() for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
-    return max((_TOLERANCES.get(dtype, 0.2) for dtype in real), default=_TOLERANCES[torch.float32])
+    return max((_TOLERANCES.get(dtype, _EIGHT_BIT) for dtype in real), default=_TOLERANCES[torch.float32])
 
 
 @dataclass(frozen=True)
 class Difference:
     missing: list[str]  # parameters with a gradient only in the reference
     wrong: list[str]  # parameters whose gradients differ by more than rounding, worst first
-    error: float  # over all parameters: the length of the difference over the length of the reference
+    error: float  # over all parameters: the norm of the difference over the norm of the reference
 
     def __bool__(self) -> bool:
         return bool(self.missing or self.wrong)
 
 
-def _length(tensor: Tensor) -> float:
+def _norm(tensor: Tensor) -> float:
     values = tensor.coalesce().values() if tensor.is_sparse else tensor
     wide = torch.complex128 if values.is_complex() else torch.float64
     return float(torch.linalg.vector_norm(values.to(wide)))
 
 
 def distance(ours: Tensor | None, theirs: Tensor | None) -> float:
-    """The length of the difference. None counts as zero, and NaN or infinity equals itself."""
+    """The norm of the difference. None counts as zero, and NaN or infinity equals itself."""
     if ours is None or theirs is None:
         present = theirs if ours is None else ours
-        return 0.0 if present is None else _length(present)
+        return 0.0 if present is None else _norm(present)
     if ours.shape != theirs.shape:
         return math.inf
     if ours.layout != theirs.layout or not ours.is_sparse:
@@ -51,32 +54,37 @@ def distance(ours: Tensor | None, theirs: Tensor | None) -> float:
         if not (ours.is_floating_point() or ours.is_complex()):
             return math.inf
         same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-        length = _length((ours - theirs).masked_fill(same, 0))
+        norm = _norm((ours - theirs).masked_fill(same, 0))
     else:
-        length = _length(ours - theirs)
-    return math.inf if math.isnan(length) else length
+        norm = _norm(ours - theirs)
+    return math.inf if math.isnan(norm) else norm
 
 
 def differences(found: Tensors, reference: Tensors, tolerance: float) -> Difference:
-    lengths = {name: distance(None, value) for name, value in reference.items() if value is not None}
-    lengths = {name: length if math.isfinite(length) else 0.0 for name, length in lengths.items()}
+    norms = {name: distance(None, value) for name, value in reference.items() if value is not None}
+    norms = {name: norm if math.isfinite(norm) else 0.0 for name, norm in norms.items()}
     sizes = {name: value.numel() for name, value in [*found.items(), *reference.items()] if value is not None}
-    total = math.hypot(*lengths.values())
+    total = math.hypot(*norms.values())
     typical = total / math.sqrt(max(1, sum(sizes.values())))
     gaps = {name: distance(found.get(name), reference.get(name)) for name in sizes}
-    missing = [name for name in lengths if found.get(name) is None]
-    scales = {name: lengths.get(name, 0) + _FLOOR * typical * math.sqrt(size) for name, size in sizes.items()}
+    missing = [name for name in norms if found.get(name) is None]
+    scales = {name: norms.get(name, 0) + _FLOOR * typical * math.sqrt(size) for name, size in sizes.items()}
     wrong = [name for name in sizes if name not in missing and not gaps[name] <= tolerance * scales[name]]
     wrong.sort(key=lambda name: -gaps[name] / (scales[name] or 1))
     gap = math.hypot(*gaps.values())
     return Difference(missing, wrong, gap / total if total else math.inf if gap else 0.0)
 
 
-def changed_buffers(found: Tensors, reference: Tensors, tolerance: float) -> list[str]:
-    """Each buffer is judged by its own size, and a counter must match exactly."""
+def changed_tensors(found: Tensors, reference: Tensors, tolerance: float) -> list[str]:
+    """Each tensor is judged by its own size, and a counter must match exactly."""
     return [
         name
         for name in found | reference
         if (gap := distance(found.get(name), reference.get(name)))
         and not gap <= tolerance * distance(None, reference.get(name))
     ]
+
+
+def share_text(error: float) -> str:
+    """An error, as a share of the reference gradients' norm."""
+    return f"{100 * error:.3g}% of their norm" if error < 9.9 else "many times their norm"  # three digits

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from torch import nn
-from torch.nn.utils.parametrize import is_parametrized
+from torch.jit import ScriptModule
 
 _LISTS = nn.Sequential | nn.ModuleList | nn.ModuleDict
+_MOSTLY = 2 / 3  # of the weights. The rest leaves room for a stage's own downsampling layer.
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -20,9 +21,13 @@ def _parts(module: nn.Module) -> list[nn.Module]:
     return [
         child
         for child in module.children()
-        if len(list(child.children())) > is_parametrized(child)
-        or not type(child).__module__.startswith("torch.")
+        if not isinstance(child, ScriptModule)  # its forward cannot be wrapped
+        and (_has_layers(child) or not type(child).__module__.startswith("torch."))
     ]
+
+
+def _has_layers(module: nn.Module) -> bool:
+    return any(name != "parametrizations" for name, _ in module.named_children())
 
 
 def _repeated(module: nn.Module) -> list[nn.Module]:
@@ -31,7 +36,7 @@ def _repeated(module: nn.Module) -> list[nn.Module]:
 
 
 def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
-    repeated = _repeated(module)
+    repeated = set(_repeated(module))
     for part in _parts(module):
         if part in repeated and (not _is_stage(part) or _is_one_unit(part)):
             yield part
@@ -49,7 +54,7 @@ def _is_stage(module: nn.Module) -> bool:
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return True
     rows = [row for row in (module, *module.children()) if isinstance(row, _LISTS)]
-    return 3 * sum(_weights(block) for row in rows for block in _repeated(row)) > 2 * _weights(module)
+    return sum(_weights(block) for row in rows for block in _repeated(row)) > _MOSTLY * _weights(module)
 
 
 def _is_one_unit(module: nn.Module) -> bool:

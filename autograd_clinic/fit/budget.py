@@ -21,7 +21,7 @@ class BudgetTooSmall(ValueError):
 
 
 def exact_text(size: int) -> str:
-    return size_text(size) + f" ({size:,} bytes)" * (size >= 1024)
+    return f"{size_text(size)} ({size:,} bytes)" if size >= 1024 else size_text(size)
 
 
 def read_budget(budget: object) -> int:

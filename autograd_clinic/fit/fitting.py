@@ -1,6 +1,5 @@
 """Measures a step with everything checkpointed, chooses a plan from that, and measures the plan."""
 
-import inspect
 from collections.abc import Callable
 
 import torch
@@ -9,16 +8,15 @@ from torch.optim import Optimizer
 
 from .._text import device_text, names_text, size_text
 from ..memory.trace import Trace
-from .blocks import find_blocks
+from .block_facts import learn_blocks
 from .budget import BudgetTooSmall, exact_text, read_budget
 from .forecast import Bookmarks, Forecast, Marked
-from .plan import Plan
+from .plan import Choice, Plan
 from .rehearsal import Rehearsal, rehearsing
 from .search import Names, least_memory, least_work
-from .survey import survey
-from .wrapping import Checkpointed, attached
+from .wrapping import Checkpointed
 
-_ATTEMPTS = 4
+_ATTEMPTS = 4  # a prediction is off by a few bytes at most, so the second plan nearly always fits
 
 
 def fit_memory(
@@ -38,36 +36,31 @@ def fit_memory(
             f"step must be a function that returns the loss, not {type(step).__name__}. "
             "Write fit_memory(model, lambda: loss_fn(model(x), y), budget)."
         )
-    if optimizer is not None:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizer must be a torch.optim optimizer, not {type(optimizer).__name__}.")
-        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-        if closure and closure.default is closure.empty:
-            raise ValueError(
-                f"{type(optimizer).__name__} needs a closure, so its step cannot be rehearsed. Leave the "
-                "optimizer out, and take the size of its state off the budget."
-            )
     with rehearsing(model, step, optimizer) as rehearsal:
-        return _Fitting(rehearsal, limit).plan()
+        try:
+            return _Fitting(rehearsal, limit).plan()
+        except Exception as error:
+            rehearsal.explain(error)
+            raise
 
 
 class _Fitting:
     def __init__(self, rehearsal: Rehearsal, budget: int) -> None:
         self.rehearsal, self.model, self.budget = rehearsal, rehearsal.model, budget
-        self.blocks = find_blocks(self.model)
-        survey(self.blocks, rehearsal.step)  # the first call may build tables, and so is not typical
-        self.surveyed = survey(self.blocks, rehearsal.step)
-        rehearsal.state.rewind()
+        self.blocks = rehearsal.blocks
+        learn_blocks(self.blocks, rehearsal.loss)  # the first call may build tables, and so is not typical
+        self.all_facts = learn_blocks(self.blocks, rehearsal.loss)
+        if rehearsal.snapshot.elsewhere:
+            raise ValueError("The step runs the model on another thread, whose memory cannot be measured.")
+        rehearsal.snapshot.rewind()
         self.facts = {
-            name: facts for name, facts in self.surveyed.items() if facts.saves and not facts.obstacle
+            name: facts for name, facts in self.all_facts.items() if facts.saves and not facts.obstacle
         }
-        with attached(self.wrappers(frozenset())):
-            rehearsal.train()  # makes the optimizer's state, so that later steps are typical
+        rehearsal.warm_up(self.wrappers(frozenset()))
         places = [parameter.device for parameter in self.model.parameters()]
         bookmarks = Bookmarks(next((place for place in places if place.type != "cpu"), torch.device("cpu")))
         marked = [Marked(name, self.blocks[name], f.recipe, bookmarks) for name, f in self.facts.items()]
-        self.first = rehearsal.measure(list(marked))
-        self.forecast = Forecast(self.first, bookmarks, self.facts)
+        self.forecast = Forecast(rehearsal.measure(marked), bookmarks, self.facts)
         self.traces: dict[Names, Trace] = {}
 
     def wrappers(self, plain: Names) -> list[Checkpointed]:
@@ -91,14 +84,14 @@ class _Fitting:
             if self.measure(plain) <= self.budget:
                 return self.describe(plain)
             target = min(self.forecast.peak(plain) - 1, target - (self.measure(plain) - self.budget))
-        # `least` is predicted to need no more than the step that has already run.
-        unmeasured = bool(work) and len(least) == len(work) and self.forecast.peak(least) > self.budget
-        best = min([frozenset()] if unmeasured else [least, frozenset()], key=self.measure)
+        # These two do not depend on the budget, so a call with `least_peak` comes here and finds it again.
+        best = min([least, frozenset()], key=self.measure)
         if self.measure(best) <= self.budget:
             return self.describe(best)
-        raise self.refusal(self.forecast.peak(least) if unmeasured else self.measure(best), self.traces[best])
+        raise self.refusal(self.traces[best])
 
-    def refusal(self, least: int, trace: Trace) -> BudgetTooSmall:
+    def refusal(self, trace: Trace) -> BudgetTooSmall:
+        least = trace.total_peak
         split = trace.breakdown
         fixed = split["parameters"] + split["optimizer state"] + split["gradients"]
         remedy = "Use a smaller batch with `helpers.accumulate`, or mixed precision."
@@ -108,15 +101,15 @@ class _Fitting:
             f"No plan fits {exact_text(self.budget)}. The least reachable peak on "
             f"{device_text(trace.device)} is {exact_text(least)}. Parameters, gradients and optimizer "
             "state, which no checkpoint shrinks, are "
-            f"{size_text(min(fixed, least))} of that. " + " ".join([remedy, *self.remarks()])
+            f"{size_text(fixed)} of that. " + " ".join([remedy, *self.remarks()])
         )
         error.least_peak = least
         return error
 
     def remarks(self) -> list[str]:
         notes = []
-        for obstacle in dict.fromkeys(facts.obstacle for facts in self.surveyed.values() if facts.obstacle):
-            names = [name for name, facts in self.surveyed.items() if facts.obstacle == obstacle]
+        for obstacle in dict.fromkeys(facts.obstacle for facts in self.all_facts.values() if facts.obstacle):
+            names = [name for name, facts in self.all_facts.items() if facts.obstacle == obstacle]
             notes.append(f"Left alone ({obstacle}): {names_text(names)}.")
         if not self.facts and not notes:
             notes.append("The step calls no block that could be checkpointed: group layers into modules.")
@@ -131,12 +124,10 @@ class _Fitting:
     def describe(self, plain: Names) -> Plan:
         recipes = {name: facts.recipe for name, facts in self.facts.items() if name not in plain}
         total = sum(facts.work for facts in self.facts.values()) or 1
-        table: list[tuple[str, ...]] = [("block", "plan", "a checkpoint drops", "share of the work")]
-        for name, facts in self.facts.items():
-            dropped = size_text(int(self.forecast.changes[name].max(initial=0)))
-            table.append(
-                (name, "keep" if name in plain else "checkpoint", dropped, f"{facts.work / total:.0%}")
-            )
+        choices = [
+            Choice(name, name in recipes, self.forecast.changes[name].most, facts.work / total)
+            for name, facts in self.facts.items()
+        ]
         notes = self.remarks()
         if recipes:
             share = sum(self.facts[name].work for name in recipes) / total
@@ -145,4 +136,4 @@ class _Fitting:
                 f"Without the plan, the predicted peak is {size_text(self.forecast.peak(self.facts))}. "
                 f"Backward repeats about {share:.0%} of the blocks' forward work.",
             )
-        return Plan(self.budget, self.traces[plain], notes, self.model, recipes, table)
+        return Plan(self.budget, self.traces[plain], notes, choices, self.model, recipes)

@@ -5,7 +5,7 @@ Without the checkpoint there is no replay, and the forward pass's own allocation
 So each block changes the memory curve by a curve of its own, and the curves of several blocks add up.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext
 from difflib import SequenceMatcher
@@ -17,10 +17,11 @@ import torch
 from torch import nn
 
 from ..memory.trace import Block, Trace
-from .survey import Facts
+from .block_facts import BlockFacts
 from .wrapping import Checkpointed, Recipe
 
 Call = tuple[str, int]  # a block's name, and which of its calls this is
+Span = tuple[int, int, int]  # bytes that are alive from one moment up to another: (start, end, size)
 
 
 class Bookmarks(nn.Module):
@@ -68,52 +69,72 @@ class Marked(Checkpointed):
             return self.run(forward, args, kwargs, context_fn=lambda: (nullcontext(), _Bracket(mark)))
 
 
+class Staircase:
+    """A sum of spans, kept as the few moments at which it changes, so that its size is that of one block."""
+
+    def __init__(self, spans: list[Span], moments: int) -> None:
+        rises = Counter({0: 0})
+        for start, end, size in spans:
+            if start < end:
+                rises.update({start: size, end: -size})
+        self.times = np.array(sorted(rises))
+        self.rises = np.array([rises[time] for time in sorted(rises)], dtype=np.int64)
+        self.levels, self.lengths = self.rises.cumsum(), np.diff(self.times, append=moments)
+        self.most = int(self.levels.max())
+
+    def values(self) -> np.ndarray:
+        return self.levels.repeat(self.lengths)
+
+    def peak_on(self, curve: np.ndarray, sign: int = 1) -> int:
+        """The peak of `curve + sign * self.values()`."""
+        return int((np.maximum.reduceat(curve, self.times) + sign * self.levels).max())
+
+
 class Forecast:
-    def __init__(self, trace: Trace, bookmarks: Bookmarks, facts: dict[str, Facts]) -> None:
+    def __init__(self, trace: Trace, bookmarks: Bookmarks, facts: dict[str, BlockFacts]) -> None:
         # Time counts allocations. A block is alive from its own moment up to, not including, `freed[block]`.
         self.made: list[Block] = []
         self.freed: dict[Block, int] = {}
         marks: dict[Call, list[int]] = defaultdict(list)
         calls = iter(bookmarks.calls)
         backward = next((phase.start for phase in trace.phases if phase.name == "backward"), 0.0)
-        self.turn = 0  # the moment at which backward begins
-        self.shared: list[tuple[int, int, int]] = []
+        self.backward_begins = 0
+        self.shared: list[Span] = []
         for seconds, size, block in trace._measured.changes:
             if block.module == Bookmarks.__name__:
                 if size > 0:
                     marks[next(calls)].append(len(self.made))
             elif size > 0:
                 self.made.append(block)
-                self.turn += seconds < backward
+                if seconds < backward:
+                    self.backward_begins += 1
             else:
                 self.freed[block] = len(self.made)
-        self.curve = self._curve([(t, self._end(t), block.size) for t, block in enumerate(self.made)])
-        spans: dict[str, list[tuple[int, int, int]]] = {name: [] for name in facts}
+        spans: dict[str, list[Span]] = {name: [] for name in facts}
         for (name, number), times in marks.items():
             spans[name] += self._without_checkpoint(times, facts[name], number)
-        self.changes = {name: self._curve(spans[name]) for name in facts}
-        self.unshared = self.curve + self._curve(self.shared)  # once no checkpoint holds shared arguments
+        moments = len(self.made) + 1
+        self.changes = {name: Staircase(spans[name], moments) for name in facts}
+        self.curve = Staircase([(t, self._end(t), b.size) for t, b in enumerate(self.made)], moments).values()
+
+    def curve_of(self, plain: Collection[str]) -> np.ndarray:
+        """Memory at each moment, when these blocks are not checkpointed and all others are."""
+        rises = np.zeros_like(self.curve)
+        for name in plain:
+            rises[self.changes[name].times] += self.changes[name].rises
+        curve = self.curve + rises.cumsum()
+        if len(plain) == len(self.changes):  # no checkpoint is left to hold the arguments that blocks share
+            curve += Staircase(self.shared, len(curve)).values()
+        return curve
 
     def peak(self, plain: Collection[str]) -> int:
-        """The total peak, when these blocks are not checkpointed and all others are."""
-        base = self.unshared if len(plain) == len(self.changes) else self.curve
-        return int(sum((self.changes[name] for name in plain), base).max(initial=0))
+        return int(self.curve_of(plain).max())
 
     def _end(self, time: int) -> int:
         return self.freed.get(self.made[time], len(self.made))
 
-    def _curve(self, spans: list[tuple[int, int, int]]) -> np.ndarray:
-        steps = np.zeros(len(self.made) + 1, dtype=np.int64)
-        for start, end, size in spans:
-            if start < end:
-                steps[start] += size
-                steps[end] -= size
-        return steps.cumsum()[:-1]
-
-    def _without_checkpoint(
-        self, times: list[int], facts: Facts, number: int
-    ) -> Iterator[tuple[int, int, int]]:
-        """Spans of (start, end, bytes) to add to the curve for one call of a block."""
+    def _without_checkpoint(self, times: list[int], facts: BlockFacts, number: int) -> Iterator[Span]:
+        """What to add to the curve for one call of a block."""
         (prepare, start, end), *replays = zip(times[::3], times[1::3], times[2::3], strict=False)
         gone = list(range(prepare, start))
         needed: dict[int, int] = {}
@@ -138,15 +159,15 @@ class Forecast:
             yield self._end(time), until, self.made[time].size
         if number < len(facts.spare_inputs):
             own, shared = facts.spare_inputs[number]
-            self.shared.append((self.turn, last_use, -shared))
+            self.shared.append((self.backward_begins, last_use, -shared))
             yield end, last_use, -own
 
     def _twins(self, forward: range, replay: range) -> dict[int, int]:
         """For each allocation of the replay, the same one in the forward pass."""
-        ours, theirs = (
+        replayed, original = (
             [(self.made[t].size, self.made[t].module) for t in span] for span in (replay, forward)
         )
-        if ours == theirs[: len(ours)]:
+        if replayed == original[: len(replayed)]:
             return dict(zip(replay, forward, strict=False))
-        matches = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+        matches = SequenceMatcher(None, replayed, original, autojunk=False).get_matching_blocks()
         return {replay[a + step]: forward[b + step] for a, b, length in matches for step in range(length)}

@@ -1,15 +1,26 @@
 """What `fit_memory` chose."""
 
 import inspect
-import textwrap
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import nn
 
-from .._text import device_text, size_text, table_text
+from .._interrupts import uninterruptible
 from ..memory.trace import Trace
-from . import careful
-from .wrapping import Checkpointed, Recipe, detach_all
+from . import side_effects
+from .wrapping import Checkpointed, Recipe, applied_to
+
+_LONGEST_LIST = 80  # characters of names that `code` puts on one line
+
+
+class Choice(NamedTuple):
+    """What became of one block that could be checkpointed."""
+
+    block: str
+    checkpointed: bool
+    dropped: int  # bytes that its checkpoint saves at most
+    work_share: float  # of all such blocks' forward work
 
 
 @dataclass(repr=False, eq=False)
@@ -19,9 +30,9 @@ class Plan:
     budget: int
     trace: Trace
     notes: list[str]
+    choices: list[Choice]
     _model: nn.Module
     _recipes: dict[str, Recipe]
-    _table: list[tuple[str, ...]]
     _wrappers: list[Checkpointed] = field(default_factory=list)
 
     @property
@@ -33,14 +44,21 @@ class Plan:
         """Bytes, with parameters, gradients and optimizer state."""
         return self.trace.total_peak
 
+    @property
+    def applied(self) -> bool:
+        return bool(self._wrappers) and all(wrapper.is_attached for wrapper in self._wrappers)
+
+    @uninterruptible
     def apply(self) -> None:
         """Checkpoint the blocks, in place of any plan that was applied before."""
         blocks = [self._model.get_submodule(name) for name in self._recipes]
-        detach_all(self._model)
+        for earlier in applied_to(self._model):
+            earlier.detach()
         self._wrappers = list(map(Checkpointed, blocks, self._recipes.values()))
         for wrapper in self._wrappers:
             wrapper.attach()
 
+    @uninterruptible
     def undo(self) -> None:
         """Remove this plan's checkpoints, if they are on."""
         while self._wrappers:
@@ -50,9 +68,9 @@ class Plan:
     def code(self) -> str:
         """Plain PyTorch that does to a variable named `model` what `apply` does."""
         parts = []
-        if any(recipe.careful for recipe in self._recipes.values()):
-            parts.append(inspect.getsource(careful).split("\n", 1)[1].strip() + "\n")
-        if not all(recipe.careful for recipe in self._recipes.values()):
+        if any(recipe.side_effects for recipe in self._recipes.values()):
+            parts.append(inspect.getsource(side_effects).split("\n", 1)[1].strip() + "\n")
+        if not all(recipe.side_effects for recipe in self._recipes.values()):
             imports = "from functools import partial"
             parts.insert(
                 0, imports if parts else f"{imports}\n\nfrom torch.utils.checkpoint import checkpoint"
@@ -60,36 +78,21 @@ class Plan:
         for recipe in dict.fromkeys(self._recipes.values()):
             names = [name for name in self._recipes if self._recipes[name] == recipe]
             listed = repr(names)
-            if len(listed) > 80:
+            if len(listed) > _LONGEST_LIST:
                 listed = "[\n" + "".join(f"    {name!r},\n" for name in names) + "]"
             wrapped = "partial(checkpoint, block.forward, use_reentrant=False)"
-            if recipe.careful:
-                extra = f", overwritten={recipe.overwritten!r}" * bool(recipe.overwritten)
-                wrapped = f"careful_checkpoint(block, block.forward{extra})"
+            if recipe.side_effects:
+                extra = f", overwritten={recipe.overwritten!r}" if recipe.overwritten else ""
+                wrapped = f"checkpoint_with_side_effects(block, block.forward{extra})"
             parts.append(
                 f"for name in {listed}:\n    block = model.get_submodule(name)\n    block.forward = {wrapped}"
             )
         return "\n\n".join(parts)
 
-    def _headline(self) -> str:
-        if not self._recipes:
-            return "fit_memory: the step fits as it is"
-        return f"fit_memory: checkpoint {len(self._recipes)} of {len(self._table) - 1} blocks"
-
-    def _paragraphs(self) -> list[str]:
-        measured = (
-            f"On {device_text(self.trace.device)}, a training step with this plan has a measured total "
-            f"peak of {size_text(self.total_peak)}. The budget is {size_text(self.budget)}."
-        )
-        applied = self._wrappers and all(vars(w.block).get("forward") is w for w in self._wrappers)
-        status = "The plan is applied; `undo()` removes it." if applied else "Call `apply()` to use the plan."
-        return [measured, *self.notes, *[status] * bool(self._recipes)]
-
     def __repr__(self) -> str:
-        parts = [self._headline(), *(textwrap.fill(text, 100) for text in self._paragraphs())]
-        if self._recipes:
-            parts += [table_text(self._table), "The same in plain PyTorch:", self.code]
-        return "\n\n".join(parts)
+        from ..render.text import plan_text
+
+        return plan_text(self)
 
     def _repr_html_(self) -> str:
         from ..render.plan import plan_html

@@ -1,73 +1,129 @@
 """Real training steps whose effects are all taken back."""
 
-import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..diagnose.state import State, preserved
-from ..memory.probe import track_memory
+from .._interrupts import contextmanager, is_interrupt
+from .._torch.modules import is_sharded
+from .._torch.profiler import profiler_reserved
+from ..diagnose.outcomes import FREED_GRAPH
+from ..memory.limit import TooManyOperations
+from ..memory.probe import choose_device, track_memory
 from ..memory.trace import Trace
-from .wrapping import Checkpointed, attached, detach_all
+from ..observe import Stop
+from ..restore import Snapshot, check_model, preserved, rerun
+from .block_facts import learn_blocks
+from .blocks import find_blocks
+from .wrapping import Checkpointed, applied_to, standing_in
+
+_MAX_OPERATIONS = 10**6  # far more than a large transformer's step, and a record that a workstation can hold
+_CALLS_BACKWARD = "step() calls backward itself. Let it only run the forward pass and return the loss."
 
 
 class Rehearsal:
     def __init__(
-        self, model: nn.Module, step: Callable[[], Tensor], optimizer: Optimizer | None, state: State
+        self, model: nn.Module, step: Callable[[], Tensor], optimizer: Optimizer | None, snapshot: Snapshot
     ) -> None:
-        self.model, self.step, self.optimizer, self.state = model, step, optimizer, state
+        self.model, self.step, self.optimizer, self.snapshot = model, step, optimizer, snapshot
+        self.blocks = find_blocks(model)
+        self.losses = 0  # that the step has given
+        self.in_step = self.called_backward = False
 
-    def train(self) -> None:
+    def loss(self) -> Tensor:
+        self.in_step = True
+        with rerun() as this:
+            loss = self.step()
+        self.called_backward |= this.backward_calls > 0
+        if this.backward_calls and not (isinstance(loss, Tensor) and loss.requires_grad):
+            raise ValueError(_CALLS_BACKWARD)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise TypeError(
+                f"step() must return the loss as a tensor of one value, but it returned {found}. "
+                "End it with `return loss`, without .item() or .backward()."
+            )
+        if not loss.requires_grad:
+            raise ValueError(
+                "The loss does not require grad. Look for no_grad, detach() or a wholly frozen model."
+            )
+        self.in_step, self.losses = False, self.losses + 1
+        return loss
+
+    def warm_up(self, wrappers: Sequence[Checkpointed]) -> None:
+        """Makes the optimizer's state, so that later steps are typical."""
+        with standing_in({wrapper.block: wrapper for wrapper in wrappers}), rerun():
+            self._train()
+
+    def measure(self, wrappers: Sequence[Checkpointed]) -> Trace:
+        self.snapshot.rewind_weights()  # so that a plan's peak does not depend on what was measured before
+        with (
+            standing_in({wrapper.block: wrapper for wrapper in wrappers}),
+            rerun(),
+            track_memory(self.model, self.optimizer, max_operations=_MAX_OPERATIONS) as trace,
+        ):
+            self._train()
+        return trace
+
+    def explain(self, error: Exception) -> None:
+        """Raise a clearer error in the place of this one, if its cause can be shown."""
+        if isinstance(error, TooManyOperations):
+            raise ValueError(
+                f"The step makes over {_MAX_OPERATIONS:,} tensor operations, which is too many to record. "
+                "Fit a shorter sequence, or a part of the model."
+            ) from None
+        if self.called_backward and FREED_GRAPH in str(error):
+            raise ValueError(_CALLS_BACKWARD) from error
+        if self.in_step and self.losses and not is_interrupt(error) and not isinstance(error, Stop):
+            self.snapshot.rewind()
+            try:
+                learn_blocks(self.blocks, self.loss)  # just as in its first call, which worked
+            except Exception as again:
+                if is_interrupt(again):
+                    raise
+                raise ValueError(
+                    f"step() worked at first, and fails when it is called again: {again!r}. It is run several "
+                    "times, so fetch the batch outside it, and let it use up no iterator."
+                ) from error
+
+    def _train(self) -> None:
         (self.model if self.optimizer is None else self.optimizer).zero_grad()
-        loss = self.step()
-        self.state.include_leaves(loss)
-        loss.backward()
-        del loss
+        self.loss().backward()
         if self.optimizer is not None:
             self.optimizer.step()
-
-    def measure(self, wrappers: list[Checkpointed]) -> Trace:
-        with attached(wrappers), track_memory(self.model, self.optimizer, max_operations=10**7) as trace:
-            self.train()
-        return trace
 
 
 @contextmanager
 def rehearsing(
     model: nn.Module, step: Callable[[], Tensor], optimizer: Optimizer | None
 ) -> Iterator[Rehearsal]:
-    with ExitStack() as undo:
-        state = undo.enter_context(preserved(model, step))
-        if optimizer is not None:
-            groups = optimizer.param_groups
-            state.include(nn.ParameterList([parameter for group in groups for parameter in group["params"]]))
-            _preserve_optimizer(optimizer, undo)
-        undo.enter_context(torch.enable_grad())
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
-        detach_all(model)  # an earlier plan; `preserved` puts it back
-        yield Rehearsal(model, step, optimizer, state)
+    _check(model, optimizer)
+    with (
+        profiler_reserved(),
+        # An applied plan is out of the way before anything is remembered, so no rewind can bring it back.
+        standing_in({wrapper.block: wrapper.__wrapped__ for wrapper in applied_to(model)}),
+        preserved(model, step, optimizer) as snapshot,
+    ):
+        yield Rehearsal(model, step, optimizer, snapshot)
 
 
-def _preserve_optimizer(optimizer: Optimizer, undo: ExitStack) -> None:
-    """Its tensors stay in use and their values wait on the CPU, so that a GPU need not hold them twice."""
-
-    def remember(value: Any) -> None:
-        if isinstance(value, Tensor):
-            undo.callback(value.data.copy_, value.detach().to("cpu", copy=True))
-        elif isinstance(value, dict | list):
-            undo.callback(partial(_refill, value, copy.copy(value)))
-            for item in value.values() if isinstance(value, dict) else value:
-                if not isinstance(item, nn.Parameter):
-                    remember(item)
-
-    remember(vars(optimizer))
-
-
-def _refill(container: Any, items: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, dict) else container.extend)(items)
+def _check(model: nn.Module, optimizer: Optimizer | None) -> None:
+    check_model(model)
+    choose_device(model, None)
+    if any(map(is_sharded, model.modules())):
+        raise TypeError(
+            "fit_memory cannot plan for a model that FSDP has sharded: it cannot take back what a step does to "
+            "FSDP's own state. Fit the model, or a copy with fewer layers, before sharding it."
+        )
+    if optimizer is None:
+        return
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim optimizer, not {type(optimizer).__name__}.")
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise ValueError(
+            f"{type(optimizer).__name__} needs a closure, so its step cannot be rehearsed. Leave the "
+            "optimizer out, and take the size of its state off the budget."
+        )

@@ -1,7 +1,8 @@
 """Puts a checkpoint around a block's `forward`, and takes it off again. The module tree does not change."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
+from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -9,18 +10,23 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from .careful import careful_checkpoint
+from .._interrupts import contextmanager
+from .._torch.patching import patch
+from .side_effects import checkpoint_with_side_effects
 
 
 class Recipe(NamedTuple):
-    """How to checkpoint one block. `careful` is for blocks with side effects."""
+    """How to checkpoint one block. `overwritten` names the arguments that it changes in place."""
 
-    careful: bool = False
+    side_effects: bool = False
     overwritten: tuple[int | str, ...] = ()
 
 
 class Checkpointed:
-    """Stands in for a block's `forward`. Unlike a closure, it can be copied and pickled with it."""
+    """Stands in for a block's `forward`. Unlike a closure, it can be copied and pickled with it.
+
+    Users have stored such pickles, so this class and `Recipe` must keep their names and attributes.
+    """
 
     def __init__(self, block: nn.Module, recipe: Recipe) -> None:
         self.block, self.recipe = block, recipe
@@ -31,13 +37,14 @@ class Checkpointed:
         return self.replaced or MethodType(type(self.block).forward, self.block)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run(self.__wrapped__, args, kwargs)
+        forward = self.replaced or partial(type(self.block).forward, self.block)  # a form that compiles
+        return self.run(forward, args, kwargs)
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any, **options: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        if self.recipe.careful:
-            return careful_checkpoint(self.block, forward, self.recipe.overwritten, **options)(
+        if self.recipe.side_effects:
+            return checkpoint_with_side_effects(self.block, forward, self.recipe.overwritten, **options)(
                 *args, **kwargs
             )
         return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
@@ -45,25 +52,26 @@ class Checkpointed:
     def attach(self) -> None:
         vars(self.block)["forward"] = self
 
+    @property
+    def is_attached(self) -> bool:
+        return vars(self.block).get("forward") is self
+
     def detach(self) -> None:
-        if vars(self.block).get("forward") is self:
+        if self.is_attached:
             del vars(self.block)["forward"]
             if self.replaced is not None:
                 vars(self.block)["forward"] = self.replaced
 
 
-def detach_all(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(wrapper := vars(module).get("forward"), Checkpointed):
-            wrapper.detach()
+def applied_to(model: nn.Module) -> list[Checkpointed]:
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return [forward for forward in forwards if isinstance(forward, Checkpointed)]
 
 
 @contextmanager
-def attached(wrappers: list[Checkpointed]) -> Iterator[None]:
-    try:
-        for wrapper in wrappers:
-            wrapper.attach()
+def standing_in(forwards: dict[nn.Module, Any]) -> Iterator[None]:
+    """Give each of these blocks another `forward` for a while."""
+    with ExitStack() as undo:
+        for block, forward in forwards.items():
+            undo.enter_context(patch(block, "forward", forward))
         yield
-    finally:
-        for wrapper in wrappers:
-            wrapper.detach()

@@ -4,7 +4,7 @@ import torch
 
 from .._torch.profiler import Event, Memory, Scope
 from ..observe.source import Line
-from .notes import Backward, Enter, Existing, Leave, Owned, Released
+from .labels import CreatesGraph, Enter, Existing, Leave, Owned, Rebuild, Released
 from .trace import ACTIVATIONS, GRADIENTS, RECOMPUTED, TEMPORARIES, Block, Change, Measurement, Phase
 
 Origin = tuple[str | None, Line | None]
@@ -35,6 +35,7 @@ class _Ledger:
         self.origins: dict[tuple[bool, int], Origin] = {}
         self.made_in_backward: set[Block] = set()
         self.create_graph = False
+        self.making_buckets = False  # DDP is, from its call until it calls its module
 
     def read(self, event: Event) -> None:
         _, kind, value, scope = event
@@ -59,14 +60,20 @@ class _Ledger:
         match note:
             case Line():
                 self.line = note
+            case Rebuild(buckets, happened=True):
+                self.making_buckets = True
+                for owned in buckets:
+                    self.release(owned.address, scope)
             case Enter(module, line):
+                self.making_buckets = False
                 self.modules.append((module, bool(scope.nodes)))
                 if not scope.nodes:
                     self.line = self.call_lines[module] = line
                     self.begin("forward")
             case Leave():
+                self.making_buckets = False
                 del self.modules[-1:]
-            case Backward(create_graph):
+            case CreatesGraph(create_graph):
                 self.create_graph = create_graph
             case Existing(Owned(device, address, size, category, module)) if device == self.device:
                 self.alive[address] = Block(size, category, module, existing=True)
@@ -105,6 +112,8 @@ class _Ledger:
                 block.category = RECOMPUTED
             else:
                 self.made_in_backward.add(block)
+        elif self.making_buckets:
+            block.category = GRADIENTS
         elif self.modules or not scope.optimizer:
             block.category = ACTIVATIONS
             if scope.differentiable:

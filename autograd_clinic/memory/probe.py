@@ -2,16 +2,23 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .._torch.profiler import Event, Recording, collector_paused, record
+from .._interrupts import allow_interrupt, contextmanager
+from .._torch.profiler import Event, Recording, collector_paused, profiler_reserved, record
+from .._torch.tensors import refuse_fake_tensors
+from ..observe import listening
+from .labels import Labeller
 from .ledger import read_events
-from .notes import Annotator, Enter
+from .limit import OperationLimit
 from .trace import Trace
+
+
+class UnreadableDevice(ValueError):
+    pass
 
 
 @contextmanager
@@ -39,23 +46,19 @@ def track_memory(
         )
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(f"track_memory takes a torch.optim optimizer second, not {type(optimizer).__name__}.")
-    chosen = _choose_device(model, device)
-    gpus = _gpus_in_use(chosen)
-
-    def synchronize() -> None:
-        for gpu in gpus:
-            torch.cuda.synchronize(gpu)
-
-    trace = Trace()
-    with record() as recording:
-        synchronize()
-        for gpu in gpus:
+    refuse_fake_tensors(() if model is None else model.parameters())
+    chosen = choose_device(model, device)
+    trace, recording = Trace(), Recording()
+    labeller = Labeller(recording, model, optimizer, _gpus_in_use(chosen))
+    limit = OperationLimit(max_operations)
+    with profiler_reserved(), listening(limit, labeller), record(recording):
+        labeller.synchronize()
+        for gpu in labeller.gpus:
             torch.cuda.reset_peak_memory_stats(gpu)
         recording.note("start")
-        with Annotator(recording, model, optimizer, synchronize, max_operations).watching():
+        with labeller.counting_existing():
             yield trace
-            synchronize()
-    _warn_of_unseen_modules(recording)
+    allow_interrupt()
     with collector_paused():
         measured = read_events(recording.events, chosen or _device_used(recording.events))
     if measured.device.type == "cuda":
@@ -64,20 +67,23 @@ def track_memory(
             cuda_reserved_peak=torch.cuda.max_memory_reserved(measured.device),
         )
     trace._measurement = measured
-
-
-def _warn_of_unseen_modules(recording: Recording) -> None:
-    """Hooks fire on every thread, but the profiler follows only the block's own and autograd's."""
-    seen = {id(event.value) for event in recording.events if event.kind == "note"}
-    if unseen := [note for note in recording.notes if isinstance(note, Enter) and id(note) not in seen]:
-        warnings.warn(
-            f"{unseen[0].module} ran on another thread, whose memory track_memory cannot see and has not "
-            "counted. Put the `with track_memory(...)` block on the thread that runs the model.",
-            stacklevel=4,
+    if labeller.unseen:
+        _warn(
+            f"{labeller.unseen} ran on another thread, whose memory track_memory cannot see and has not "
+            "counted. Put the `with track_memory(...)` block on the thread that runs the model."
+        )
+    if failure := labeller.failure or limit.failure:
+        _warn(
+            f"track_memory's own recording failed ({failure}). The peaks hold, but categories, modules and "
+            "lines are unchecked from then on."
         )
 
 
-def _choose_device(model: nn.Module | None, device: torch.device | str | None) -> torch.device | None:
+def _warn(text: str) -> None:
+    warnings.warn(text, stacklevel=5)  # the user's `with`, behind two context managers
+
+
+def choose_device(model: nn.Module | None, device: torch.device | str | None) -> torch.device | None:
     """The device to measure, or None if only the block's own allocations can tell."""
     if device is None:
         places = [] if model is None else [parameter.device for parameter in model.parameters()]
@@ -88,7 +94,7 @@ def _choose_device(model: nn.Module | None, device: torch.device | str | None) -
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda" or not torch.cuda.is_available():
-        raise ValueError(
+        raise UnreadableDevice(
             f"track_memory cannot measure '{device}' here: it reads the allocators of the CPU and of an "
             "available CUDA GPU. Move the model and its inputs with .to('cpu'), and measure there."
         )
@@ -104,4 +110,4 @@ def _gpus_in_use(chosen: torch.device | None) -> list[torch.device]:
 
 def _device_used(events: list[Event]) -> torch.device:
     devices = (event.value.device for event in events if event.kind == "memory" and event.value.size > 0)
-    return _choose_device(None, next((d for d in devices if d.type != "cpu"), None)) or torch.device("cpu")
+    return choose_device(None, next((d for d in devices if d.type != "cpu"), None)) or torch.device("cpu")

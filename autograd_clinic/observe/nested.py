@@ -1,4 +1,4 @@
-"""The one walk over nested arguments and results."""
+"""Reads an operation's arguments and results, however they are nested."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 _DEPTH = 8  # deeper than any model's output, and an end for a container that holds itself
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
+_IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
 def values_in(value: object, *, objects: bool = False, depth: int = _DEPTH) -> Iterator[Any]:
@@ -25,3 +27,10 @@ def tensors_in(value: object, *, objects: bool = False) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     return [item for item in values_in(value, objects=objects) if isinstance(item, Tensor)]
+
+
+def is_in_place(name: str, kwargs: Mapping[str, Any]) -> bool:
+    """Whether an operation of this name, with these options, writes to its first argument."""
+    if name.endswith("__"):
+        return name in _IN_PLACE_OPERATORS
+    return (name.endswith("_") and name != "requires_grad_") or kwargs.get("inplace") is True

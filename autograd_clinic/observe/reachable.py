@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .._torch.modules import FORWARD_HOOK_TABLES, member_tables
 from .source import is_own
 
 _ITEMS = 32  # how many of a container's items are followed
-HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_SLOTS = 2000  # enough for the variables around a step, and searched in a few milliseconds
 _MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -27,7 +28,7 @@ class Slot(NamedTuple):
 
 
 def reachable(
-    roots: Mapping[str, object], names: Mapping[nn.Module, str], limit: int = 2000, hooks: bool = False
+    roots: Mapping[str, object], names: Mapping[nn.Module, str], limit: int = _SLOTS, hooks: bool = False
 ) -> Iterator[Slot]:
     """Nearest first, up to `limit` slots. A module in `names` is called by that name. No property is run."""
     waiting, seen = deque(roots.items()), set()
@@ -69,12 +70,12 @@ def _slots(path: str, owner: Any, hooks: bool) -> Iterator[tuple[str, Callable[[
         for index in range(min(len(owner), _ITEMS)):
             yield f"{path}[{index}]", bind(owner.__getitem__, index)
     elif issubclass(kind, nn.Module):
-        for table in vars(owner), owner._parameters, owner._buffers, owner._modules:
+        for table in member_tables(owner):
             for name in [name for name in table if name not in _MODULE_MACHINERY]:
                 yield f"{path}.{name}", bind(table.get, name)
         yield f"{path}.forward", lambda: inspect.getattr_static(kind, "forward")
         yield from _class_slots(kind)
-        for name in HOOKS if hooks else ():
+        for name in FORWARD_HOOK_TABLES if hooks else ():
             if vars(owner).get(name):
                 yield f"{path}.{name}", bind(vars(owner).get, name)
     elif issubclass(kind, type):

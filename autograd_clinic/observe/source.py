@@ -1,11 +1,13 @@
-"""Finds the line of the user's program that is running, and names it."""
+"""The one search for the line of the user's program that is running."""
 
+import ast
 import linecache
 import os
 import re
 import sys
 import sysconfig
 import traceback
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -13,9 +15,8 @@ from typing import NamedTuple
 
 import torch
 
-_NOT_THE_USERS = tuple(
-    str(folder) + os.sep for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])
-)
+_LIBRARY = str(Path(__file__).parents[1]) + os.sep
+_TORCH = str(Path(torch.__file__).parent) + os.sep
 _INSTALLED = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
@@ -43,35 +44,55 @@ def _cell_number(file: str) -> int | None:
 
 
 @cache
-def _is_users(file: str) -> bool:
-    return not file.startswith(_NOT_THE_USERS) and not file.endswith(os.sep + "contextlib.py")
-
-
-def running_line() -> Line | None:
-    """The innermost running line that belongs to neither PyTorch nor an instrument."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if _is_users(frame.f_code.co_filename):
-            return Line(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return None
+def is_caller(file: str) -> bool:
+    """Whether a file belongs to neither PyTorch nor an instrument. It may be another library's."""
+    return not file.startswith((_LIBRARY, _TORCH)) and not file.endswith(os.sep + "contextlib.py")
 
 
 @cache
 def is_own(file: str) -> bool:
     """Whether a file is the user's own: no part of Python, an installed library or an instrument."""
     installed = file.startswith(_INSTALLED) or {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return _is_users(file) and not installed
+    return is_caller(file) and not installed
+
+
+def innermost_frame(accept: Callable[[str], bool], start: FrameType | None = None) -> FrameType | None:
+    """The innermost running frame whose file is accepted, from `start` outwards."""
+    frame: FrameType | None = start or sys._getframe(1)
+    while frame is not None and not accept(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def own_frames() -> list[FrameType]:
+    """The running frames of the user's own code, innermost first."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_own(frame.f_code.co_filename):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def line_of(frame: FrameType | None) -> Line | None:
+    return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def running_line() -> Line | None:
+    """The innermost running line that belongs to neither PyTorch nor an instrument."""
+    return line_of(innermost_frame(is_caller))
 
 
 def own_line() -> Line | None:
     """The innermost running line that the user can edit."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if is_own(frame.f_code.co_filename):
-            return Line(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return running_line()
+    return line_of(innermost_frame(is_own)) or running_line()
+
+
+def calling_module() -> str:
+    """The name of the Python module whose call the observer is publishing."""
+    frame = innermost_frame(lambda file: not file.startswith(_LIBRARY))
+    return "" if frame is None else frame.f_globals.get("__name__", "")
 
 
 def raising_line(error: BaseException) -> Line | None:
@@ -80,3 +101,11 @@ def raising_line(error: BaseException) -> Line | None:
         Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)
     ]
     return next((line for line in reversed(lines) if is_own(line.file)), None)
+
+
+def syntax_of(file: str | None) -> list[ast.AST]:
+    """Every node of a file's or a cell's syntax tree. None at all if it is no plain Python."""
+    try:
+        return list(ast.walk(ast.parse("".join(linecache.getlines(file))))) if file else []
+    except (SyntaxError, ValueError):
+        return []

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from autograd_clinic._text import size_text
-from autograd_clinic._torch.checkpoints import checkpoints_off
-from autograd_clinic.diagnose.state import preserved
 from autograd_clinic.memory import track_memory
+from autograd_clinic.observe import CheckpointsOff, listening
+from autograd_clinic.restore import preserved
 
 from .._device import lesson_device
 from ..models import Encoder, sentiment_batch
@@ -46,7 +46,7 @@ def check_first_patient(forward: Callable[[Any, Tensor], Tensor]) -> str:
 
     with preserved(model):
         loss, found, peak = _measure(model, lambda: step(0))
-        with checkpoints_off():
+        with listening(CheckpointsOff()):
             _, right, plain_peak = _measure(model, lambda: step(0))
             if step(1) == loss:
                 raise Wrong("The result is the same for every seed: the random scaling has gone.")

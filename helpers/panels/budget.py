@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autograd_clinic._text import size_text
-from autograd_clinic.diagnose.state import preserved
 from autograd_clinic.fit import fit_memory
 from autograd_clinic.memory import track_memory
 from autograd_clinic.memory.trace import Trace
+from autograd_clinic.restore import preserved
 
 from ..charts.sketch import sketch_memory
 from .controls import Slider

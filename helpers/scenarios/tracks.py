@@ -1,52 +1,44 @@
 """A loop that changes one `Tracks` object from frame to frame, and a guard for running such loops."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
 
-import torch
 from torch import Tensor
+
+from autograd_clinic._interrupts import Context
+from autograd_clinic.observe import Backward, Listener, Stop, listening
 
 from ..models.tracker import TrackFinder, Tracks
 
 Look = Callable[[TrackFinder, Tensor, Tracks], Tensor]
 
 
-class RunawayBackward(RuntimeError):
+class RunawayBackward(Stop):
     """Backward kept starting itself."""
 
 
-@contextmanager
-def limit_nested_backward(depth: int = 20) -> Iterator[None]:
+class _NestingLimit(Listener):
+    def __init__(self, depth: int) -> None:
+        self.depth, self.running = depth, 0
+
+    def before_backward(self, backward: Backward) -> None:
+        if self.running >= self.depth:
+            raise RunawayBackward(
+                f"Stopped a backward pass that was nested {self.depth} deep and might never end. This happens "
+                "when a reentrant checkpoint's replay reads that checkpoint's own output."
+            )
+        self.running += 1
+
+    def after_backward(self, backward: Backward, error: BaseException | None) -> None:
+        self.running -= 1
+
+
+def limit_nested_backward(depth: int = 20) -> Context[None]:
     """Raise `RunawayBackward` when more than `depth` backward passes are running inside one another.
 
     A reentrant checkpoint whose replay reads the checkpoint's own output starts its own backward again, until
-    memory runs out. Every reentrant checkpoint goes through one of the two functions that are counted here.
+    memory runs out.
     """
-    running = 0
-
-    def counted(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal running
-            if running >= depth:
-                raise RunawayBackward(
-                    f"Stopped a backward pass that was nested {depth} deep and might never end. This happens "
-                    "when a reentrant checkpoint's replay reads that checkpoint's own output."
-                )
-            running += 1
-            try:
-                return function(*args, **kwargs)
-            finally:
-                running -= 1
-
-        return call
-
-    backward, grad = torch.autograd.backward, torch.autograd.grad
-    torch.autograd.backward, torch.autograd.grad = counted(backward), counted(grad)
-    try:
-        yield
-    finally:
-        torch.autograd.backward, torch.autograd.grad = backward, grad
+    return listening(_NestingLimit(depth))
 
 
 def follow(look: Look, model: TrackFinder, images: Tensor, *, constant: bool) -> Tensor:

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import (
 )
 
 from autograd_clinic._text import size_text
-from autograd_clinic._torch.checkpoints import checkpoints_off
+from autograd_clinic.observe import CheckpointsOff, listening
 from helpers import audit, track_memory
 
 lean = partial(checkpoint, use_reentrant=False)
@@ -74,7 +74,7 @@ def test_every_style_is_switched_off_passes_when_healthy_and_is_caught_when_not(
     assert (report := audited(model, middle)).ok, report
     if style != "compiled":
         model.body[0].register_forward_pre_hook(lambda *_: runs.append(1))
-        with checkpoints_off():
+        with listening(CheckpointsOff()):
             middle(torch.ones(2, 8, device=device, requires_grad=True)).sum().backward()
         assert len(runs) == 1
     model = net(nn.BatchNorm1d(8)).to(device)

@@ -16,8 +16,8 @@ from torch import nn
 from torch.optim import optimizer as optimizers
 from torch.utils.hooks import RemovableHandle
 
-from autograd_clinic.diagnose.watch.census import Block
-from autograd_clinic.diagnose.watch.piles import Tag
+from autograd_clinic.diagnose.watch.live_tensors import Storage
+from autograd_clinic.diagnose.watch.retention import Tag
 from helpers import track_memory, watch
 
 ROOT = Path(__file__).parents[2]
@@ -162,7 +162,7 @@ def test_keeps_no_tensor_alive_and_few_records():
     gc.collect()
     with watch(model) as report:
         train(model, 400, kept)
-        assert sum(type(thing) in (Tag, Block) for thing in gc.get_objects()) < 300
+        assert sum(type(thing) in (Tag, Storage) for thing in gc.get_objects()) < 300
         storages = [weakref.ref(output.untyped_storage()) for output in kept]
         kept.clear()
         assert not any(storage() is not None for storage in storages)

@@ -1,7 +1,8 @@
 """`audit`: runs a step with and without its checkpoints, and explains any difference.
 
-`runs` executes the step. `segments` and `passes` record each forward pass and replay. `replays` and `cuts`
-find causes in that record, and `verdict` turns them into a report.
+`recorder` writes down the `passes` of the step's `segments`, and `evidence` makes the `runs`. `divergence`
+finds where a replay differs. `replay_causes` and `graph_breaks` name causes, `faults` says what they do to
+training, and `verdict` writes the report.
 """
 
 from .verdict import audit

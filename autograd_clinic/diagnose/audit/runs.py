@@ -1,99 +1,111 @@
 """One forward and backward pass of the user's step, from the remembered state."""
 
-import traceback
-import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from ..._text import shorten
-from ..._torch import UnsupportedTorch
-from ...memory import track_memory
+from ..._interrupts import contextmanager
+from ..._torch.profiler import ProfilerBusy, profiler_reserved
+from ..._torch.tensors import is_dense
+from ...memory.limit import TooManyOperations
+from ...memory.probe import UnreadableDevice, track_memory
 from ...memory.trace import Trace
-from ...observe.source import Line, raising_line
-from ..state import State, Tensors, attributes_of, buffers_of, gradients_of
-from .segments import Runaway, runaways_stopped
+from ...observe import Listener
+from ...restore import Snapshot, rerun
+from ...restore.tensors import SavedTensor
+from ..outcomes import FREED_GRAPH, Failure, cpu_copy, failure_of, gradients_of
+from ..tolerance import Tensors, changed_tensors
 
 Step = Callable[[], Tensor]
+Values = dict[str, Tensor | SavedTensor | None]  # what has not changed is not copied again
+
+_LARGEST_STATISTIC = 2**18  # values in a plain attribute. Anything larger is data or a cache.
+_LARGEST_NUMBER = 1e300  # that float64 holds with room for a difference
 
 
-@dataclass(frozen=True)
-class Failure:
-    """An exception as text, since the exception itself would keep the step's tensors alive."""
+@dataclass
+class State:
+    """Buffers; and modules' plain tensors, numbers and frozen parameters."""
 
-    text: str
-    line: Line | None
-    in_backward: bool
-    out_of_memory: bool
-    runaway: bool
-    bad_arguments: bool  # `checkpoint` itself refused how it was called
+    buffers: Values = field(default_factory=dict)
+    attributes: Values = field(default_factory=dict)
 
 
 @dataclass
 class Run:
     loss: Tensor | None = None
-    connected: bool = True  # the loss had a graph
+    connected: bool = True  # the loss had a graph, or the step ran backward itself
     gradients: Tensors = field(default_factory=dict)
-    buffers_after_forward: Tensors = field(default_factory=dict)
-    buffers: Tensors = field(default_factory=dict)
-    attributes_after_forward: Tensors = field(default_factory=dict)
-    attributes: Tensors = field(default_factory=dict)
+    after_forward: State = field(default_factory=State)
+    after_backward: State = field(default_factory=State)
     failure: Failure | None = None
     trace: Trace | None = None
 
 
 def run_step(
-    model: nn.Module, step: Step, state: State, *contexts: AbstractContextManager[object], probe: bool = False
+    model: nn.Module, step: Step, snapshot: Snapshot, *listeners: Listener, measure: bool = False
 ) -> Run:
     """An exception from the step becomes the run's `failure`. A step that breaks the contract raises."""
-    state.rewind()
-    run, complaint = Run(), None
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code hides its checkpoints
-        stack.enter_context(torch.enable_grad())
-        for context in runaways_stopped(), *contexts:
-            stack.enter_context(context)
-        try:
-            with ExitStack() as measuring:
-                trace = _start_probe(model, measuring) if probe else None
-                loss = step()
-                if (complaint := _complaint(loss)) is None:
-                    run.loss, run.connected = loss.detach(), loss.requires_grad
-                    if not probe:
-                        run.buffers_after_forward = buffers_of(model)
-                        run.attributes_after_forward = attributes_of(model)
-                    backward_ran = any(parameter.grad is not None for parameter in model.parameters())
-                    state.include_leaves(loss)
-                    if run.connected:
-                        loss.backward()
-                del loss
-            run.trace = trace
-        except UnsupportedTorch:
-            raise
-        except Exception as error:
-            run.failure = _describe(error, in_backward=run.loss is not None)
-            if run.failure.in_backward and backward_ran and "a second time" in str(error):
-                complaint = ValueError("step() has called backward itself. Let it only return the loss.")
-            traceback.clear_frames(error.__traceback__)
+    snapshot.rewind()
+    run, complaint, called_backward = Run(), None, False
+    try:
+        with rerun(*listeners) as this, _probe(model) if measure else nullcontext() as trace:
+            loss = step()
+            if (complaint := _complaint(loss)) is None:
+                called_backward = this.backward_calls > 0
+                run.loss, run.connected = loss.detach(), loss.requires_grad or called_backward
+                if not measure:
+                    run.after_forward = _state_of(model, snapshot)
+                if loss.requires_grad:
+                    loss.backward()
+            del loss
+        run.trace = trace
+    except Exception as error:
+        run.failure = failure_of(error)
+        if measure and isinstance(error, ProfilerBusy | TooManyOperations | UnreadableDevice):
+            return run_step(model, step, snapshot, *listeners)
+        if called_backward and FREED_GRAPH in str(error):
+            complaint = ValueError("step() has called backward itself. Let it only return the loss.")
     if complaint is not None:
         raise complaint
-    run.gradients, run.buffers = gradients_of(model), buffers_of(model)
-    run.attributes = attributes_of(model)
-    run.loss = None if run.loss is None else run.loss.cpu()
+    run.gradients, run.after_backward = gradients_of(model), _state_of(model, snapshot)
+    run.loss = cpu_copy(run.loss)
     return run
 
 
-def _start_probe(model: nn.Module, stack: ExitStack) -> Trace | None:
-    """None on a device that the probe cannot read, or inside another profiler."""
-    try:
-        return stack.enter_context(track_memory(model, max_operations=10**7))
-    except (ValueError, RuntimeError):
-        return None
+def changed(found: Values, reference: Values, tolerance: float) -> list[str]:
+    names = [name for name in found | reference if found.get(name) is not reference.get(name)]
+    first, second = ({name: tensor_of(values.get(name)) for name in names} for values in (found, reference))
+    return changed_tensors(first, second, tolerance)
+
+
+def tensor_of(value: Tensor | SavedTensor | None) -> Tensor | None:
+    return value.original() if isinstance(value, SavedTensor) else value
+
+
+@contextmanager
+def _probe(model: nn.Module) -> Iterator[Trace]:
+    with profiler_reserved(wait=False), track_memory(model) as trace:
+        yield trace
+
+
+def _state_of(model: nn.Module, snapshot: Snapshot) -> State:
+    def value_of(tensor: Tensor) -> Tensor | SavedTensor | None:
+        saved = snapshot.tensors.by_id.get(id(tensor))
+        return saved if saved and saved.is_unchanged() else cpu_copy(tensor)
+
+    state = State({name: value_of(buffer) for name, buffer in model.named_buffers() if not buffer.is_meta})
+    for path, module in model.named_modules():
+        for name, value in [*vars(module).items(), *module.named_parameters(recurse=False)]:
+            if type(value) in (int, float) and abs(value) < _LARGEST_NUMBER:
+                value = torch.tensor(float(value), dtype=torch.float64, device="cpu")
+            constant = isinstance(value, Tensor) and is_dense(value) and not value.requires_grad
+            if constant and value.numel() <= _LARGEST_STATISTIC:
+                state.attributes[f"{path}.{name}".removeprefix(".")] = value_of(value)
+    return state
 
 
 def _complaint(loss: object) -> Exception | None:
@@ -107,17 +119,3 @@ def _complaint(loss: object) -> Exception | None:
             f"step() returned a tensor of shape {list(loss.shape)}. Reduce it, as with .mean()."
         )
     return None
-
-
-def _describe(error: Exception, in_backward: bool) -> Failure:
-    text = str(error)
-    full = isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        words in text
-        for words in ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
-    )
-    summary = f"{type(error).__name__}: {shorten(text, 140)}"
-    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-    refused = (
-        isinstance(error, ValueError) and innermost.f_globals.get("__name__") == "torch.utils.checkpoint"
-    )
-    return Failure(summary, raising_line(error), in_backward, full, isinstance(error, Runaway), refused)

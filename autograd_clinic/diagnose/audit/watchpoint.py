@@ -3,17 +3,21 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..._torch.checkpoints import unobserved, version_of
+from ..._interrupts import contextmanager
+from ..._torch.tensors import is_dense, version_of
+from ..._torch.thread_state import unobserved
+from ...observe import Checkpoint, Listener
 from ...observe.reachable import Slot
-from ...observe.source import Line, is_own
-from ..state import is_dense
-from .passes import random_states
+from ...observe.source import Line, innermost_frame, is_own, line_of
+from ...restore.randomness import global_states
+from .passes import SUMMABLE, spread
+
+_STAMP_VALUES = 31  # fewer than a fingerprint's, since every reachable tensor gets a stamp in every pass
 
 
 class Stamp(NamedTuple):
@@ -26,13 +30,8 @@ class Stamp(NamedTuple):
 
 
 def sample_of(tensor: Tensor) -> str | None:
-    if type(tensor) not in (Tensor, nn.Parameter) or not is_dense(tensor):
-        return None
-    try:
-        flat = tensor.detach().reshape(-1)
-        return repr(flat[:: len(flat) // 31 | 1].tolist())
-    except RuntimeError:  # such as a tensor inside vmap
-        return None
+    readable = is_dense(tensor) and (tensor.dtype in SUMMABLE or tensor.is_complex())
+    return repr(spread(tensor.detach(), _STAMP_VALUES).tolist()) if readable else None
 
 
 def stamp(value: Any) -> Stamp:
@@ -46,7 +45,7 @@ def stamp(value: Any) -> Stamp:
     return Stamp(None if callable(value) and not hasattr(value, "training") else id(value), None)
 
 
-class Watchpoint:
+class Watchpoint(Listener):
     """Follows a run line by line, from the start of one segment until `target` changes.
 
     `target` is the path of a slot that the segment can reach, or the name of a source of random numbers.
@@ -58,6 +57,7 @@ class Watchpoint:
         self._read: Callable[[], object] | None = None
         self._before: object = None
         self._line: Line | None = None
+        self._lent_for: Checkpoint | None = None
 
     def offer(self, segment: int, slots: list[Slot]) -> None:
         if segment != self.segment:
@@ -65,16 +65,9 @@ class Watchpoint:
         if slot := next((slot for slot in slots if slot.path == self.target), None):
             self._before = stamp(slot.value)
             self._read = lambda: stamp(slot.read())
-        elif self.target in random_states():
-            self._before = random_states()[self.target]
-            self._read = lambda: random_states()[self.target]
-
-    def _value(self) -> object:
-        try:
-            with unobserved():
-                return self._read and self._read()
-        except (LookupError, ValueError, AttributeError):
-            return None
+        elif self.target in global_states():
+            self._before = global_states()[self.target]
+            self._read = lambda: global_states()[self.target]
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -86,13 +79,29 @@ class Watchpoint:
             sys.settrace(previous)
             self._read = None
 
+    def before_pass(self, checkpoint: Checkpoint, replay: bool) -> None:
+        """On CUDA a replay runs on another thread, to which a trace function does not follow by itself."""
+        if sys.gettrace() is None and not self._lent_for:
+            self._lent_for = checkpoint
+            sys.settrace(self._event)
+
+    def after_pass(self, checkpoint: Checkpoint, finished: bool) -> None:
+        if checkpoint is self._lent_for:
+            self._lent_for = None
+            sys.settrace(None)
+
+    @unobserved
+    def _has_changed(self) -> bool:
+        try:
+            return self._read is not None and self._read() != self._before
+        except (LookupError, ValueError, AttributeError):  # it has been deleted
+            return True
+
     def _event(self, frame: FrameType, event: str, _: object) -> Any:
         if self.found or not is_own(frame.f_code.co_filename):
             return None
-        if self._read is not None and self._value() != self._before:
+        if self._has_changed():
             self.found = self._line
-        running: FrameType | None = frame.f_back if event == "return" else frame
-        while running is not None and not is_own(running.f_code.co_filename):
-            running = running.f_back
-        self._line = running and Line(running.f_code.co_filename, running.f_lineno)  # type: ignore[assignment]
+        start = frame.f_back if event == "return" else frame
+        self._line = line_of(start and innermost_frame(is_own, start))
         return self._event

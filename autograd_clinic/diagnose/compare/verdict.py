@@ -7,12 +7,22 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from ..._text import count_text
+from ...restore import Snapshot, preserved
+from ..outcomes import FREED_GRAPH
 from ..report import Code, Finding, Report
-from ..state import State, Tensors, preserved
-from ..tolerance import Difference, differences, distance, tolerance_for
-from . import causes
-from .causes import Cause
-from .runs import Experiment, Function, Run, batch_statistics_off, dropout_off, nudged, other_seed, run
+from ..tolerance import FINE, Difference, Tensors, differences, distance, share_text, tolerance_for
+from .absence_causes import Absent, absence_rule
+from .causes import Cause, Pair, of_batch_norm, of_infinity, of_interference, of_modes
+from .direction_causes import Turned, direction_rule
+from .experiments import Experiment, batch_statistics_off, dropout_off, nudged, other_seed
+from .runs import Function, Run, run
+from .scale_causes import Scaled, scale_rule
+
+_MIXED_PRECISION_SLACK = 3  # times the tolerance, which one run's coarser arithmetic alone can explain
+# How far weights are moved, in units of the last place, and how many times the resulting change of a gradient
+# is allowed. In half precision one unit is already a large move.
+_FINE_NUDGE, _COARSE_NUDGE = (2, 10), (0.5, 2)
 
 
 def compare(model: nn.Module, reference: Function, candidate: Function) -> Report:
@@ -25,8 +35,8 @@ def compare(model: nn.Module, reference: Function, candidate: Function) -> Repor
     """
     _check("reference", reference)
     _check("candidate", candidate)
-    with preserved(model, reference, candidate) as state:
-        return _Comparison(model, reference, candidate, state).judge()
+    with preserved(model, reference, candidate) as snapshot:
+        return _Comparison(model, reference, candidate, snapshot).judge()
 
 
 def _check(role: str, function: Function) -> None:
@@ -42,22 +52,26 @@ def _check(role: str, function: Function) -> None:
 
 
 class _Comparison:
-    """`ours` is the candidate's run and `theirs` the reference's, both under the current `experiments`."""
+    """The two runs are the latest, made under the current `experiments`."""
 
-    def __init__(self, model: nn.Module, reference: Function, candidate: Function, state: State) -> None:
-        self.model, self.reference, self.candidate, self.state = model, reference, candidate, state
+    def __init__(
+        self, model: nn.Module, reference: Function, candidate: Function, snapshot: Snapshot
+    ) -> None:
+        self.model, self.reference, self.candidate, self.snapshot = model, reference, candidate, snapshot
         self.report = Report("compare")
         self.experiments: list[Experiment] = []
         self.condition = ""
-        self.theirs, self.ours = self.run(reference), self.run(candidate)
-        dtypes = self.ours.record.dtypes | self.theirs.record.dtypes
+        self.reference_run, self.candidate_run = self.run(reference), self.run(candidate)
+        dtypes = self.candidate_run.record.dtypes | self.reference_run.record.dtypes
         dtypes |= {parameter.dtype for parameter in model.parameters()} | _hidden_dtypes(model)
         self.tolerance = tolerance_for(dtypes)
         self.epsilon = max((torch.finfo(d).eps for d in dtypes if d.is_floating_point), default=1e-7)
         self.rounding: dict[str, float] = {}
 
     def run(self, function: Function, *more: Experiment) -> Run:
-        return run(self.model, function, self.state, *self.experiments, *more)
+        outcome = run(self.model, function, self.snapshot, *self.experiments, *more)
+        self.report.unchecked += [spot for spot in outcome.blind_spots if spot not in self.report.unchecked]
+        return outcome
 
     def judge(self) -> Report:
         if self.comparable():
@@ -68,33 +82,33 @@ class _Comparison:
         return self.report
 
     def comparable(self) -> bool:
-        for role, outcome in ("reference", self.theirs), ("candidate", self.ours):
+        for role, outcome in ("reference", self.reference_run), ("candidate", self.candidate_run):
             if (failure := outcome.failure) and failure.out_of_memory:
                 self.report.unchecked.append(f"The {role} does not fit in memory. Compare a smaller batch.")
             elif failure:
-                fix = "Mend that error, and compare again."
-                if "a second time" in failure.text:
+                fix = "Fix that error, and compare again."
+                if FREED_GRAPH in failure.text:
                     fix = "Call backward on each micro-batch's own loss, with no graph shared between them."
                 cause = Cause(f"The {role} raises “{failure.text}”.", fix, failure.line or outcome.line)
                 self.find("step-fails", cause, "", [])
                 self.report.unchecked.append(f"The gradients, because the {role} does not finish.")
         if self.report.unchecked:
             return False
-        length = _length(self.theirs.gradients)
-        if not self.theirs.has_gradient or (length == 0 == _length(self.ours.gradients)):
+        norm = _norm(self.reference_run.gradients)
+        if not self.reference_run.has_gradient or (norm == 0 and _norm(self.candidate_run.gradients) == 0):
             self.report.unchecked.append(
                 "The reference leaves no gradient in the model's `.grad`, or only zeros, so there is "
                 "nothing to compare with. It must call backward on a loss from this model, and not clear "
                 "the result."
             )
-        elif not math.isfinite(length):
-            self.report.unchecked.append("The reference's gradients are NaN or infinite. Mend that first.")
+        elif not math.isfinite(norm):
+            self.report.unchecked.append("The reference's gradients are NaN or infinite. Fix that first.")
         return not self.report.unchecked
 
     def difference(self, factor: float = 1.0) -> Difference:
         """Between the candidate's gradients over `factor` and the reference's, apart from rounding."""
-        wanted = self.theirs.gradients
-        found = self.ours.gradients
+        wanted = self.reference_run.gradients
+        found = self.candidate_run.gradients
         if factor != 1:
             found = {name: g if g is None else _wide(g) / factor for name, g in found.items()}
         gap = differences(found, wanted, self.tolerance)
@@ -102,11 +116,11 @@ class _Comparison:
         return replace(gap, wrong=wrong, missing=[n for n in gap.missing if distance(None, wanted[n])])
 
     def note_equality(self) -> None:
-        count = sum(gradient is not None for gradient in self.theirs.gradients.values())
-        calls = [len(outcome.record.backwards) for outcome in (self.ours, self.theirs)]
+        count = sum(gradient is not None for gradient in self.reference_run.gradients.values())
+        calls = [len(outcome.record.backwards) for outcome in (self.candidate_run, self.reference_run)]
         self.report.notes.append(
-            f"The gradients of {count} parameter{'s' * (count > 1)} agree up to rounding: they differ by "
-            f"{self.difference().error:.1e} of their length. Backward calls: {calls[0]} in the candidate, "
+            f"The gradients of {count_text(count, 'parameter')} agree up to rounding: they differ by "
+            f"{self.difference().error:.1e} of their norm. Backward calls: {calls[0]} in the candidate, "
             f"{calls[1]} in the reference."
         )
 
@@ -130,9 +144,9 @@ class _Comparison:
         """Where only one run rounds coarsely, a few ReLUs tip the other way, and whole terms differ."""
         gap, precisions = (
             self.difference(),
-            {tolerance_for(r.record.dtypes) for r in (self.ours, self.theirs)},
+            {tolerance_for(r.record.dtypes) for r in (self.candidate_run, self.reference_run)},
         )
-        small = gap.wrong and not gap.missing and gap.error < 3 * self.tolerance
+        small = gap.wrong and not gap.missing and gap.error < _MIXED_PRECISION_SLACK * self.tolerance
         return bool(small and len(precisions) == 2 and self.factor() is None)
 
     def changes(self, function: Function, before: Run, *experiments: Experiment) -> bool:
@@ -142,7 +156,10 @@ class _Comparison:
         return bool(differences(again.gradients, before.gradients, self.tolerance))
 
     def repeatable(self) -> bool:
-        pairs = ("reference", self.reference, self.theirs), ("candidate", self.candidate, self.ours)
+        pairs = (
+            ("reference", self.reference, self.reference_run),
+            ("candidate", self.candidate, self.candidate_run),
+        )
         for role, function, outcome in pairs:
             if self.changes(function, outcome):
                 self.report.unchecked.append(
@@ -154,21 +171,23 @@ class _Comparison:
 
     def is_random(self) -> bool:
         """Whether both runs depend on random numbers, and do not draw the same ones."""
-        ours, theirs = self.ours.record, self.theirs.record
-        if ours.own_generator and theirs.own_generator:
+        candidate, reference = self.candidate_run.record, self.reference_run.record
+        if candidate.own_generator and reference.own_generator:
             return True
-        drawn = [(r.samples.sizes, [call.random_state for call in r.backwards]) for r in (ours, theirs)]
-        if ours.checkpoints and drawn[0] == drawn[1]:
+        drawn = [
+            (r.samples.sizes, [call.random_state for call in r.backwards]) for r in (candidate, reference)
+        ]
+        if candidate.checkpoints and drawn[0] == drawn[1]:
             return False
-        if not self.changes(self.reference, self.theirs, other_seed):
+        if not self.changes(self.reference, self.reference_run, other_seed):
             return False
-        return not causes.of_modes(self.ours, self.theirs) and self.ours.has_gradient
+        return not of_modes(self.candidate_run, self.reference_run) and self.candidate_run.has_gradient
 
     def switch_to(self, experiment: Experiment, condition: str) -> bool:
-        theirs, ours = self.run(self.reference, experiment), self.run(self.candidate, experiment)
-        if any(r.failure or not 0 < _length(r.gradients) < math.inf for r in (theirs, ours)):
+        reference, candidate = self.run(self.reference, experiment), self.run(self.candidate, experiment)
+        if any(r.failure or not 0 < _norm(r.gradients) < math.inf for r in (reference, candidate)):
             return False
-        self.theirs, self.ours = theirs, ours
+        self.reference_run, self.candidate_run = reference, candidate
         self.experiments.append(experiment)
         self.condition = f"{self.condition} and {condition}" if self.condition else condition
         return True
@@ -181,7 +200,7 @@ class _Comparison:
             self.report.unchecked.append(
                 "The gradients with dropout on: the two functions draw different masks, so those cannot "
                 "agree."
-                + " With dropout switched off, they do agree." * (not self.difference())
+                + ("" if self.difference() else " With dropout switched off, they do agree.")
                 + " Set the dropout rates to 0 for a full verdict."
             )
             return True
@@ -189,75 +208,83 @@ class _Comparison:
             "The gradients depend on random numbers, and the two functions draw different ones, so they "
             "cannot be compared. Draw the noise once, outside both, or switch it off."
         )
-        for cause in causes.of_interference(self.ours, self.theirs):
+        for cause in of_interference(self.candidate_run, self.reference_run):
             self.find("wrong-gradient", cause, "", [])
         return False
 
     def without_batch_statistics(self) -> None:
         """Blame BatchNorm where it saw other batches, then switch it off to see what else is wrong."""
-        ours, theirs = ([norm.size for norm in r.record.norms] for r in (self.ours, self.theirs))
+        candidate, reference = (
+            [norm.size for norm in r.record.norms] for r in (self.candidate_run, self.reference_run)
+        )
         gap = self.difference()
-        if not ours or not theirs or set(ours) == set(theirs) or not gap.wrong or self.factor() is not None:
+        if (
+            not candidate
+            or not reference
+            or set(candidate) == set(reference)
+            or not gap.wrong
+            or self.factor() is not None
+        ):
             return
-        cause, effect = causes.of_batch_norm(self.ours, self.theirs, self.model), self.effect(gap)
+        cause, effect = of_batch_norm(self.candidate_run, self.reference_run, self.model), self.effect(gap)
         if not self.switch_to(batch_statistics_off, "batch statistics"):
-            self.ours = self.theirs
+            self.candidate_run = self.reference_run
         elif not self.difference():
             effect += " With batch statistics switched off, they agree."
         self.find("wrong-gradient", cause, effect, gap.wrong)
 
     def measure_rounding(self) -> None:
         """A gradient that is a small difference of large terms has more error than its size suggests."""
-        coarse = self.tolerance > 1e-3
-        moved = self.run(self.reference, nudged(self.epsilon * (0.5 if coarse else 2)))
-        if not moved.failure and moved.has_gradient and math.isfinite(_length(moved.gradients)):
-            gaps = {n: distance(moved.gradients[n], g) for n, g in self.theirs.gradients.items()}
+        coarse = self.tolerance > FINE
+        units, slack = _COARSE_NUDGE if coarse else _FINE_NUDGE
+        moved = self.run(self.reference, nudged(units * self.epsilon, self.snapshot))
+        if not moved.failure and moved.has_gradient and math.isfinite(_norm(moved.gradients)):
+            gaps = {n: distance(moved.gradients[n], g) for n, g in self.reference_run.gradients.items()}
             least = 0 if coarse else math.hypot(*gaps.values()) / len(gaps)  # one gap may be small by chance
-            self.rounding = {name: max(gap, least) * (2 if coarse else 10) for name, gap in gaps.items()}
+            self.rounding = {name: max(gap, least) * slack for name, gap in gaps.items()}
 
     def factor(self) -> float | None:
         """The one number by which all the candidate's gradients are off, if there is one."""
-        pairs = [(g, self.theirs.gradients[name]) for name, g in self.ours.gradients.items()]
+        pairs = [(g, self.reference_run.gradients[name]) for name, g in self.candidate_run.gradients.items()]
         products = [
             (_wide(a) * _wide(b).conj()).sum().real for a, b in pairs if a is not None and b is not None
         ]
-        factor = float(sum(products)) / (_length(self.theirs.gradients) ** 2 or math.inf)
+        factor = float(sum(products)) / (_norm(self.reference_run.gradients) ** 2 or math.inf)
         if not factor or not math.isfinite(factor) or abs(factor - 1) < self.tolerance:
             return None
         gap = self.difference(factor)
         return None if gap or gap.error > max(abs(factor - 1), abs(1 / factor - 1)) / 2 else factor
 
     def blame(self) -> None:
-        ours, theirs, gap = self.ours, self.theirs, self.difference()
-        length = _length(ours.gradients)
-        if missing := gap.missing or (gap.wrong if length == 0 else []):
+        candidate, reference, gap = self.candidate_run, self.reference_run, self.difference()
+        norm, pair = _norm(candidate.gradients), Pair(candidate, reference, self.tolerance)
+        if missing := gap.missing or (gap.wrong if norm == 0 else []):
             effect = (
                 f"So {len(missing)} of the reference's gradients {'are' if missing[1:] else 'is'} missing."
             )
-            self.find("missing-gradient", causes.of_absence(ours, theirs, missing), effect, missing)
-        elif not math.isfinite(length):
+            self.find("missing-gradient", absence_rule.explain(Absent(pair, missing)), effect, missing)
+        elif not math.isfinite(norm):
             effect = "The candidate's gradients are NaN or infinite."
-            self.find("wrong-gradient", causes.of_infinity(ours, theirs), effect, gap.wrong)
+            self.find("wrong-gradient", of_infinity(candidate, reference), effect, gap.wrong)
         elif (factor := self.factor()) is not None:
-            cause = causes.of_scale(ours, theirs, factor, self.tolerance)
+            cause = scale_rule.explain(Scaled(pair, factor))
             lead = f"Every gradient is {float(f'{factor:.5g}'):g} times the reference's{self.proviso()}."
-            names = [name for name, gradient in theirs.gradients.items() if gradient is not None]
+            names = [name for name, gradient in reference.gradients.items() if gradient is not None]
             self.find("scaled-gradient", cause._replace(text=f"{lead} {cause.text}"), "", names)
-        elif extra := [name for name in gap.wrong if theirs.gradients[name] is None]:
+        elif extra := [name for name in gap.wrong if reference.gradients[name] is None]:
             text = "The candidate gives gradients to parameters that get none in the reference."
             fix = "Freeze, detach and add loss terms alike in both."
-            self.find("wrong-gradient", Cause(text, fix, ours.line), "", extra)
+            self.find("wrong-gradient", Cause(text, fix, candidate.line), "", extra)
         else:
-            found = list(causes.of_interference(ours, theirs))
-            for cause in found or [causes.of_direction(ours, theirs, self.tolerance)]:
+            found = list(of_interference(candidate, reference))
+            for cause in found or [direction_rule.explain(Turned(pair))]:
                 self.find("wrong-gradient", cause, self.effect(gap), gap.wrong)
 
     def proviso(self) -> str:
         return f", with {self.condition} switched off" if self.condition else ""
 
     def effect(self, gap: Difference) -> str:
-        share = f"{100 * gap.error:.3g}% of" if gap.error < 9.9 else "many times"
-        return f"The gradients differ from the reference's by {share} their length{self.proviso()}."
+        return f"The gradients differ from the reference's by {share_text(gap.error)}{self.proviso()}."
 
     def find(self, code: Code, cause: Cause, effect: str, parameters: list[str]) -> None:
         message = f"{cause.text} {effect}".strip()
@@ -266,7 +293,7 @@ class _Comparison:
         )
 
 
-def _length(gradients: Tensors) -> float:
+def _norm(gradients: Tensors) -> float:
     return math.hypot(*(distance(None, gradient) for gradient in gradients.values()))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,15 +9,46 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._torch.loop_events import cut_off_checkpoint
-from ...observe.source import Line, is_own
+from ..._text import count_text
+from ..._torch.modules import cut_off_checkpoint
+from ...observe import Listener
+from ...observe.nested import tensors_in
+from ...observe.source import Line, innermost_frame, is_own, line_of
 from ..report import Finding
+from ..rules import BASICS
 from .sites import Site
 
+_TRACE_SPACING = 4  # tracing is slow, so it follows only steps 1, 4, 16 and so on
 _TO_PYTHON = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__array__"})
 _TAKE_SHAPE = ("_like", "new_")
 _TAKE_FIRST = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
 _FREEZE = "If they are not meant to learn, freeze them with `requires_grad_(False)`."
+
+# The cause and the fix for each kind of cut.
+_CUTS = {
+    ("checkpoint",): (
+        "No input of this reentrant checkpoint requires a gradient, so backward never enters it.",
+        "Pass `use_reentrant=False`.",
+    ),
+    ("no_grad",): (
+        "This line runs with gradients switched off, as under `torch.no_grad()`, and feeds the loss.",
+        f"Move it out of the `no_grad` block. {_FREEZE}",
+    ),
+    ("tensor", "as_tensor", "asarray"): (
+        "`torch.{name}(...)` copies the values and leaves their graph behind.",
+        "Join tensors with `torch.stack` or `torch.cat`, and use a single one as it is.",
+    ),
+    ("detach", "detach_", "data"): (
+        "`{call}` cuts the graph between these parameters and the loss.",
+        f"Take it out. {_FREEZE}",
+    ),
+}
+_NO_DERIVATIVE = (
+    "`{call}` has no derivative, and is the only way from these parameters to the loss.",
+    "Compute the loss from the values before it, or use a smooth stand-in such as `softmax`.",
+)
+
+Parameters = frozenset[int]  # by their places in the model's list
 
 
 class Cut(NamedTuple):
@@ -29,23 +59,20 @@ class Cut(NamedTuple):
 
 
 class Gradients:
-    """After the first step, it follows the values that come from parameters still without a gradient.
+    """After the first step, it follows the values that come from parameters still without a gradient."""
 
-    A set of parameters is an integer, with one bit for each.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, listener: Listener) -> None:
+        self.model, self.listener = model, listener
         self.parameters = list(model.named_parameters())
         self.waiting = dict(enumerate(parameter for _, parameter in self.parameters))
         self.chances: dict[int, int] = defaultdict(int)  # steps in which each was trainable
         self.handles: dict[int, RemovableHandle] = {}
         self.served: set[int] = set()
-        self.tracing = False
+        self.tracing, self.next_traced_step = False, 1
         self.sources: WeakIdKeyDictionary = WeakIdKeyDictionary()  # tensor -> {cut or None: parameters}
-        self.before_loss: dict[Cut, int] = defaultdict(int)
-        self.to_python: dict[Cut, int] = defaultdict(int)
-        self.last_use: dict[Line | None, int] = {}
+        self.before_loss: dict[Cut, Parameters] = defaultdict(frozenset)
+        self.to_python: dict[Cut, Parameters] = defaultdict(frozenset)
+        self.last_use: dict[Line | None, Parameters] = {}
 
     def before_backward(self, roots: list[Tensor]) -> None:
         for index, parameter in self.waiting.items():
@@ -57,7 +84,7 @@ class Gradients:
                     self.before_loss[cut] |= parameters
 
     def _serve(self, index: int, gradient: Tensor | None) -> None:
-        if gradient is not None:
+        if gradient is not None and not self.listener.paused:  # an instrument's rerun is no training
             self.served.add(index)
 
     def assigned(self, parameter: Tensor) -> None:
@@ -74,35 +101,37 @@ class Gradients:
             self.chances[index] += 1
         if self.tracing:
             self.sources = WeakIdKeyDictionary()
-        self.tracing = bool(trainable) and step & (step - 1) == 0 and step.bit_length() % 2 == 1  # 1, 4, 16
+        self.tracing = bool(trainable) and step == self.next_traced_step
+        if step == self.next_traced_step:
+            self.next_traced_step *= _TRACE_SPACING
         for index in trainable if self.tracing else ():
-            self.sources[self.waiting[index]] = {None: 1 << index}
+            self.sources[self.waiting[index]] = {None: frozenset([index])}
 
     def trace(self, name: str, args: Any, kwargs: Any, result: object, site: Site) -> None:
         if name == "grad" or name.startswith(_TAKE_SHAPE) or name.endswith(_TAKE_SHAPE):
             return
-        sources: dict[Cut | None, int] = {}
-        for tensor in _tensors(args[:1] if name in _TAKE_FIRST else [args, list(kwargs.values())]):
+        sources: dict[Cut | None, Parameters] = {}
+        for tensor in tensors_in(args[:1] if name in _TAKE_FIRST else [args, list(kwargs.values())]):
             for cut, parameters in self.sources.get(tensor, {}).items():
-                sources[cut] = sources.get(cut, 0) | parameters
+                sources[cut] = _union(sources.get(cut), parameters)
         if not sources:
             return
-        whole = sources.get(None, 0)
+        whole = sources.get(None, frozenset())
         if name in _TO_PYTHON and torch.is_grad_enabled() and not isinstance(args[0], nn.Parameter):
             for cut, parameters in sources.items():
                 if cut is None or cut.kind in ("detach", "data"):
                     self.to_python[Cut(site.line, name)] |= parameters
-        for tensor in _tensors([args[0] if name == "__setitem__" else result]):
+        for tensor in tensors_in([args[0] if name == "__setitem__" else result]):
             if isinstance(tensor, nn.Parameter):
                 continue
             if whole and tensor.grad_fn is None:
                 cut = _cut(name, site)
                 rest = {other: parameters for other, parameters in sources.items() if other}
-                self.sources[tensor] = rest | {cut: rest.get(cut, 0) | whole}
+                self.sources[tensor] = rest | {cut: _union(rest.get(cut), whole)}
             else:
                 self.sources[tensor] = sources
                 if whole:
-                    self.last_use[site.line] = self.last_use.pop(site.line, 0) | whole
+                    self.last_use[site.line] = _union(self.last_use.pop(site.line, None), whole)
 
     def close(self) -> None:
         for handle in self.handles.values():
@@ -124,9 +153,7 @@ class Gradients:
                 cause = _explain(proven) if proven else self._guess(index)
                 groups[cause].append(self.parameters[index][0])
         return [
-            Finding._at(
-                line, "missing-gradient", f"{cause} {_effect(names)}", fix, names, "01_checkpoint_basics"
-            )
+            Finding._at(line, "missing-gradient", f"{cause} {_effect(names)}", fix, names, BASICS)
             for (line, cause, fix), names in groups.items()
         ]
 
@@ -149,16 +176,13 @@ class Gradients:
         )
 
 
-def _tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+def _union(known: Parameters | None, more: Parameters) -> Parameters:
+    """Most results have one source, whose set they can share."""
+    return more if known is None or known is more else known | more
 
 
-def _first(table: dict[Any, int], index: int) -> Any:
-    return next((key for key, parameters in table.items() if parameters >> index & 1), None)
+def _first(table: dict[Any, Parameters], index: int) -> Any:
+    return next((key for key, parameters in table.items() if index in parameters), None)
 
 
 def _cut(name: str, site: Site) -> Cut:
@@ -167,9 +191,7 @@ def _cut(name: str, site: Site) -> Cut:
     frame = cut_off_checkpoint()
     if frame is None:
         return Cut(site.line, "no_grad")
-    while frame.f_back and not is_own(frame.f_code.co_filename):
-        frame = frame.f_back
-    return Cut(Line(frame.f_code.co_filename, frame.f_lineno), "checkpoint")
+    return Cut(line_of(innermost_frame(is_own, frame)) or site.line, "checkpoint")
 
 
 def _call(name: str) -> str:
@@ -177,29 +199,12 @@ def _call(name: str) -> str:
 
 
 def _explain(cut: Cut) -> tuple[Line | None, str, str]:
-    if cut.kind == "checkpoint":
-        cause = "No input of this reentrant checkpoint requires a gradient, so backward never enters it."
-        fix = "Pass `use_reentrant=False`."
-    elif cut.kind == "no_grad":
-        cause = "This line runs with gradients switched off, as under `torch.no_grad()`, and feeds the loss."
-        fix = f"Move it out of the `no_grad` block. {_FREEZE}"
-    elif cut.kind in ("tensor", "as_tensor", "asarray"):
-        cause = f"`torch.{cut.kind}(...)` copies the values and leaves their graph behind."
-        fix = "Join tensors with `torch.stack` or `torch.cat`, and use a single one as it is."
-    elif cut.kind in ("detach", "detach_", "data"):
-        cause = f"`{_call(cut.kind)}` cuts the graph between these parameters and the loss."
-        fix = f"Take it out. {_FREEZE}"
-    else:
-        cause = (
-            f"`{_call(cut.kind)}` has no derivative, and is the only way from these parameters to the loss."
-        )
-        fix = "Compute the loss from the values before it, or use a smooth stand-in such as `softmax`."
-    return cut.line, cause, fix
+    cause, fix = next((pair for kinds, pair in _CUTS.items() if cut.kind in kinds), _NO_DERIVATIVE)
+    return cut.line, cause.format(call=_call(cut.kind), name=cut.kind), fix
 
 
 def _effect(names: list[str]) -> str:
-    count = "1 trainable parameter" if len(names) == 1 else f"{len(names)} trainable parameters"
-    return f"So {count} got no gradient in any step."
+    return f"So {count_text(len(names), 'trainable parameter')} got no gradient in any step."
 
 
 def _definition(owner: nn.Module, model: nn.Module) -> Line | None:

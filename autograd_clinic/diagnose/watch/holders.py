@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import linecache
 import re
 from collections import deque
 from collections.abc import Iterable
@@ -11,12 +10,12 @@ from types import FrameType, MethodType
 
 from torch import Tensor, nn
 
-from ..._torch.loop_events import hooks_of
+from ..._torch.modules import hooks_of
 from ...observe.reachable import reachable
-from ...observe.source import Line
-from .sites import own_frames
+from ...observe.source import Line, own_frames, syntax_of
 
 _MACHINERY = re.compile(r"(__\w+__|_i+\d*|_[iod]h|In|exit|quit|get_ipython)$")  # Python's and IPython's
+_SLOTS = 30_000  # a whole program's variables, searched in about a tenth of a second, and rarely
 _FILLS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put"}
 
 
@@ -44,7 +43,7 @@ class Variables:
         for path, value in roots.items():
             self._add(path, value)
         with suppress(RuntimeError):  # another thread changed a container
-            for slot in reachable(roots, names, limit=30_000):
+            for slot in reachable(roots, names, limit=_SLOTS):
                 self._add(slot.path, slot.value)
 
     def _add(self, path: str, value: object) -> None:
@@ -74,10 +73,9 @@ def filling_line(holder: str, files: Iterable[str], near: Line | None) -> Line |
     """The statement that adds to the container `holder`. Of several, the first from `near` on."""
     name, lines = re.sub(r"\[.*?\]", "", holder).rpartition(".")[2], set()
     for file in files:
-        with suppress(SyntaxError, ValueError):
-            for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-                if _name_filled(node) == name:
-                    lines.add(Line(file, node.lineno))  # type: ignore[attr-defined]
+        for node in syntax_of(file):
+            if _name_filled(node) == name:
+                lines.add(Line(file, node.lineno))  # type: ignore[attr-defined]
     later = [line for line in lines if near and line.file == near.file and line.number >= near.number]
     return min(later) if later else lines.pop() if len(lines) == 1 else None
 

@@ -3,21 +3,21 @@
 import sys
 from types import CodeType, FrameType
 
-from ...observe.source import Line, is_own, running_line
-from .piles import Pile
+from ...observe.source import Line, is_own, own_frames, running_line
+from .retention import Retention
 
 _MOST_SITES = 4000  # recursion can reach one line by endless paths
 
 
 class Site:
-    """`stack` has the user's running lines, innermost first. The piles count what was made here."""
+    """`stack` has the user's running lines, innermost first. The retentions count what it made."""
 
     __slots__ = ("graphs", "line", "stack", "tensors")
 
     def __init__(self, stack: list[tuple[CodeType, Line]]) -> None:
         self.stack = stack
         self.line = stack[0][1] if stack else running_line()
-        self.graphs, self.tensors = Pile(self, of_graphs=True), Pile(self, of_graphs=False)
+        self.graphs, self.tensors = Retention(self, of_graphs=True), Retention(self, of_graphs=False)
 
     def line_beside(self, other: "Site") -> Line | None:
         """This site's line in the innermost function that also leads to `other`: usually the loop itself."""
@@ -26,9 +26,9 @@ class Site:
 
 
 class Sites:
-    def __init__(self, entry: FrameType) -> None:
+    def __init__(self, entry: FrameType | None) -> None:
         """`entry` is the frame of the `with` statement. Its callers never change, so they are not read."""
-        self._end = id(entry.f_back)
+        self._end = id(entry and entry.f_back)
         self._known: dict[tuple[int, ...], Site] = {}
         self._own: dict[str, bool] = {}
 
@@ -56,14 +56,3 @@ class Sites:
             stack = [(frame.f_code, Line(frame.f_code.co_filename, frame.f_lineno)) for frame in frames]
             self._known[key] = Site(stack)
         return self._known[key]
-
-
-def own_frames() -> list[FrameType]:
-    """The running frames of the user's own code, innermost first."""
-    frames = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if is_own(frame.f_code.co_filename):
-            frames.append(frame)
-        frame = frame.f_back
-    return frames

@@ -1,20 +1,24 @@
 """Explains "backward through the graph a second time" and "modified by an inplace operation"."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._torch.loop_events import Backward, birth, clock, complaints, output_shape
+from ..._torch.autograd import next_node_number, node_number, output_shape, saved_tensor_errors
+from ..._torch.tensors import has_storage
+from ...observe import Backward
+from ...observe.graph import walk
 from ...observe.source import Line
+from ..outcomes import FREED_GRAPH
 from ..report import Finding
-from .census import Census, walk
+from ..rules import ACCUMULATION
 from .holders import Variables
+from .live_tensors import LiveTensors
 from .sites import Site
 
-_FREED, _CHANGED = "a second time", "modified by an inplace operation"
+_CHANGED = "modified by an inplace operation"
 
 
 class Crossing(NamedTuple):
@@ -25,38 +29,38 @@ class Crossing(NamedTuple):
 
 
 class Stale:
-    def __init__(self, model: nn.Module, census: Census) -> None:
-        self.model, self.census = model, census
+    def __init__(self, model: nn.Module, live: LiveTensors) -> None:
+        self.model, self.live = model, live
         self.findings: dict[Line | None, Finding] = {}
-        self.start = clock()
-        self.last_call: dict[Site, int] = {}  # the clock at each site's last backward pass
+        self.start = self.now = next_node_number()
+        self.freed_before: list[Any] = []
+        self.last_call: dict[Site, int] = {}  # the next node's number at each site's last backward pass
         self.last_free: tuple[Site | None, int] = None, self.start
         self.updates: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
 
-    def run(self, backward: Backward, site: Site, run: Callable[[], Any]) -> Any:
+    def before_backward(self, backward: Backward, site: Site) -> None:
         """A failed pass frees nodes too, so a site's first call notes the freed ones beforehand."""
-        freed = self._freed(backward) if self.last_call and site not in self.last_call else None
-        now = clock()
-        try:
-            result = run()
-        except RuntimeError as error:
-            if _FREED in str(error):
-                self._second_time(backward, site, freed or self._freed(backward))
-            elif _CHANGED in str(error):
-                self._changed(backward, site)
-            raise
-        self.last_call[site] = now
-        if not backward.retains:
-            self.last_free = site, now
-        return result
+        self.freed_before = self._freed(backward) if self.last_call and site not in self.last_call else []
+        self.now = next_node_number()
+
+    def after_backward(self, backward: Backward, site: Site, error: BaseException | None) -> None:
+        freed, self.freed_before = self.freed_before, []
+        if error is None:
+            self.last_call[site] = self.now
+            if not backward.retain_graph:
+                self.last_free = site, self.now
+        elif isinstance(error, RuntimeError) and FREED_GRAPH in str(error):
+            self._second_time(backward, site, freed or self._freed(backward))
+        elif isinstance(error, RuntimeError) and _CHANGED in str(error):
+            self._changed(backward, site)
 
     def _freed(self, backward: Backward) -> list[Any]:
-        old = (node for node in _nodes(backward) if birth(node) < self.last_free[1])
-        return [node for node in old if any(_FREED in text for text, _ in complaints(node))]
+        old = (node for node in walk(backward.roots) if node_number(node) < self.last_free[1])
+        return [node for node in old if any(FREED_GRAPH in text for text, _ in saved_tensor_errors(node))]
 
     def _second_time(self, backward: Backward, site: Site, freed: list[Any]) -> None:
         earlier, time = self.last_free
-        newest = max(freed, key=birth, default=None)
+        newest = max(freed, key=node_number, default=None)
         if newest is None:
             message = (
                 "This backward pass runs into a graph that another one has freed, perhaps in a checkpoint."
@@ -66,7 +70,7 @@ class Stale:
             )
             return
         iteration = self.last_call.get(site, self.start)
-        if birth(newest) < iteration and (crossing := _crossing(backward, newest, iteration)):
+        if node_number(newest) < iteration and (crossing := _crossing(backward, newest, iteration)):
             self._carried(crossing, site, "An earlier backward pass has freed that graph.")
             return
         crossing = _crossing(backward, newest, time) or Crossing(newest, 0)
@@ -84,8 +88,8 @@ class Stale:
 
     def _carried(self, crossing: Crossing, site: Site, effect: str) -> None:
         name, line = self._identify(crossing, site)
-        tag = self.census.node_tag(crossing.node)
-        if tag and any(other.step > tag.step for other in tag.pile.alive()):
+        tag = self.live.node_tag(crossing.node)
+        if tag and any(other.step > tag.step for other in tag.retention.alive()):
             cause = f"This line makes {name}, which enters the next step with its graph attached."
             fix = "Detach it between steps, as in `state = state.detach()`, or start it afresh in each step."
         else:
@@ -94,9 +98,11 @@ class Stale:
         self._find(line or site.line, f"{cause} {effect} So the backward pass at {site.line} fails.", fix)
 
     def _changed(self, backward: Backward, site: Site) -> None:
-        broken = [(n, t) for n in _nodes(backward) for text, t in complaints(n) if _CHANGED in text]
-        node, tensor = max(broken, key=lambda pair: birth(pair[0]), default=(None, None))
-        block = None if tensor is None else self.census.block(tensor)
+        broken = [
+            (n, t) for n in walk(backward.roots) for text, t in saved_tensor_errors(n) if _CHANGED in text
+        ]
+        node, tensor = max(broken, key=lambda pair: node_number(pair[0]), default=(None, None))
+        block = None if tensor is None else self.live.block(tensor)
         writer = block.writer if block is not None else None
         names = [name for name, p in self.model.named_parameters() if _share(p, tensor)]
         stepped = [
@@ -108,7 +114,7 @@ class Stale:
         iteration = self.last_call.get(site, self.start)
         if (
             node is not None
-            and birth(node) < iteration
+            and node_number(node) < iteration
             and (crossing := _crossing(backward, node, iteration))
         ):
             since = (
@@ -116,9 +122,9 @@ class Stale:
             )
             self._carried(crossing, site, since)
             return
-        tag = self.census.node_tag(node)
+        tag = self.live.node_tag(node)
         user = f"`{node.name()}`" if node else "an operation"
-        user += f" (from {tag.pile.site.line})" if tag else ""
+        user += f" (from {tag.retention.site.line})" if tag else ""
         if names or stepped:
             what = f"`{names[0]}`" if names else "a parameter"
             fix = "Finish every backward pass before this update, or run the forward pass again after it."
@@ -134,12 +140,12 @@ class Stale:
 
     def _identify(self, crossing: Crossing, site: Site) -> tuple[str, Line | None]:
         """The tensor's variable and line. A variable that has moved on holds a later tensor of its kind."""
-        tag = self.census.node_tag(crossing.node)
+        tag = self.live.node_tag(crossing.node)
         shape = output_shape(*crossing)
         ranked: list[tuple[tuple[bool, ...], int, str]] = []
         for place, tensor in Variables(self.model).tensors:
-            node, other = tensor.grad_fn, self.census.node_tag(tensor.grad_fn)
-            alike = tag and other and other.pile is tag.pile and type(node) is type(crossing.node)
+            node, other = tensor.grad_fn, self.live.node_tag(tensor.grad_fn)
+            alike = tag and other and other.retention is tag.retention and type(node) is type(crossing.node)
             if node is crossing.node or alike:
                 flaws = node is not crossing.node, tensor.output_nr != crossing.output, tensor.shape != shape
                 ranked.append((flaws, len(ranked), place))
@@ -147,27 +153,23 @@ class Stale:
         name = f"`{path}`" if path else "a tensor"
         if tag is None:
             return name, None
-        return name, tag.pile.site.line if "." in (path or "") else tag.pile.site.line_beside(site)
+        return name, tag.retention.site.line if "." in (path or "") else tag.retention.site.line_beside(site)
 
     def _find(self, line: Line | None, message: str, fix: str, parameters: list[str] | None = None) -> None:
-        finding = Finding._at(line, "stale-graph", message, fix, parameters or [], "04_accumulation")
+        finding = Finding._at(line, "stale-graph", message, fix, parameters or [], ACCUMULATION)
         self.findings.setdefault(line, finding)
-
-
-def _nodes(backward: Backward) -> list[Any]:
-    return list(walk(root.grad_fn for root in backward.roots))
 
 
 def _crossing(backward: Backward, culprit: Any, time: int) -> Crossing | None:
     """Where nodes made since `time` use an older tensor that has `culprit` in its graph."""
     edges = {
         Crossing(parent, output)
-        for node in _nodes(backward)
-        if birth(node) >= time
+        for node in walk(backward.roots)
+        if node_number(node) >= time
         for parent, output in node.next_functions
-        if parent is not None and birth(parent) < time
+        if parent is not None and node_number(parent) < time
     }
-    newest_first = sorted(edges, key=lambda edge: (-birth(edge.node), edge.output))
+    newest_first = sorted(edges, key=lambda edge: (-node_number(edge.node), edge.output))
     return next((edge for edge in newest_first if culprit in walk([edge.node])), None)
 
 
@@ -176,7 +178,6 @@ def _made(line: Line | None) -> str:
 
 
 def _share(one: Tensor, other: Tensor | None) -> bool:
-    try:
-        return other is not None and one.untyped_storage() is other.untyped_storage()
-    except (RuntimeError, ValueError):  # sparse or lazy
+    if other is None or not (has_storage(one) and has_storage(other)):
         return False
+    return one.untyped_storage() is other.untyped_storage()

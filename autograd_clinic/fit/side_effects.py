@@ -7,34 +7,38 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 
-def frozen(value: Any, clone: bool = False, depth: int = 6) -> Any:
+def copy_of(value: Any, clone: bool = False, depth: int = 6) -> Any:
     """A copy that later changes to a list or a cache do not reach. Tensors are shared unless `clone`."""
     if isinstance(value, torch.Tensor):
         return value.clone() if clone else value
     if type(value) in (list, tuple) and depth:
-        return type(value)(frozen(item, clone, depth - 1) for item in value)
+        return type(value)(copy_of(item, clone, depth - 1) for item in value)
     if type(value) is dict and depth:
-        return {key: frozen(item, clone, depth - 1) for key, item in value.items()}
+        return {key: copy_of(item, clone, depth - 1) for key, item in value.items()}
     if hasattr(value, "__dict__") and not callable(value) and depth:
         twin = copy.copy(value)
-        vars(twin).update(frozen(vars(value), clone, depth - 1) if twin is not value else {})
+        vars(twin).update(copy_of(vars(value), clone, depth - 1) if twin is not value else {})
         return twin
     return value
 
 
-def careful_checkpoint(block: torch.nn.Module, forward: Any, overwritten: Any = (), **options: Any) -> Any:
+def checkpoint_with_side_effects(
+    block: torch.nn.Module, forward: Any, overwritten: Any = (), **options: Any
+) -> Any:
     """The replay gets spare copies of the block's buffers, and its arguments as they first were.
 
     `overwritten` holds the positions or names of the arguments that are changed in place.
     """
 
     def copies(args: Any, kwargs: Any) -> Any:
-        positional = [frozen(value, index in overwritten) for index, value in enumerate(args)]
-        return positional, {key: frozen(value, key in overwritten) for key, value in kwargs.items()}
+        positional = [copy_of(value, index in overwritten) for index, value in enumerate(args)]
+        return positional, {key: copy_of(value, key in overwritten) for key, value in kwargs.items()}
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
+        if torch.compiler.is_compiling():  # the compiler keeps side effects out of its replays by itself
+            return checkpoint(lambda *args: forward(*args, **kwargs), *args, use_reentrant=False)
         first = [(args, kwargs)]
         kept_args, kept_kwargs = copies(args, kwargs)
         buffers = [

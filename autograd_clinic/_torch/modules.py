@@ -1,0 +1,48 @@
+"""What a module keeps in private tables, and what the stack says about running modules and checkpoints."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
+
+FORWARD_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+CALL_METHODS = ("forward", "__call__", "_wrapped_call_impl")
+_SHARDED = {"FullyShardedDataParallel", "FSDPModule"}  # by name, since importing them is slow
+
+
+def member_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """Its attributes, parameters, buffers and children."""
+    return [vars(module), module._parameters, module._buffers, module._modules]
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    tables = [module._forward_pre_hooks, module._forward_hooks, module._backward_hooks]
+    tables += [parameter._backward_hooks or {} for parameter in module.parameters(recurse=False)]
+    return [hook for table in tables for hook in table.values()]
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP manages this module."""
+    return any(base.__name__ in _SHARDED for base in type(module).__mro__)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def outermost_module_call() -> object:
+    """An object that stays the same until the outermost running module returns. A new one if none runs."""
+    calls = [frame for frame in _frames() if frame.f_code is nn.Module._wrapped_call_impl.__code__]
+    return calls[-1].f_locals.setdefault("watched call", object()) if calls else object()
+
+
+def cut_off_checkpoint() -> FrameType | None:
+    """The frame of the running reentrant checkpoint, if none of its inputs needs a gradient."""
+    calls = [frame for frame in _frames() if frame.f_code is CheckpointFunction.forward.__code__]
+    return calls[-1] if calls and not any(calls[-1].f_locals["ctx"].needs_input_grad) else None

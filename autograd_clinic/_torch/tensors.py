@@ -1,0 +1,72 @@
+"""The memory behind tensors of any layout, and their version counters."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+
+NO_FAKE_TENSORS = (
+    "Fake tensors are not supported: they have no memory to measure and no values to check. "
+    "Make the model and its inputs outside FakeTensorMode, with a smaller batch if need be."
+)
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for a tensor that is sparse, lazy, or inside a transform such as `vmap`."""
+    return torch._C._has_storage(tensor) and not isinstance(tensor, nn.parameter.UninitializedTensorMixin)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """An ordinary tensor, whose values can be read and reshaped."""
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    return type(tensor) in (Tensor, nn.Parameter) and has_storage(tensor) and not special
+
+
+def is_fake(value: object) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def refuse_fake_tensors(tensors: Iterable[Tensor]) -> None:
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) or any(map(is_fake, tensors)):
+        raise ValueError(NO_FAKE_TENSORS)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def stored_parts(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensors that really hold this one's values: usually just itself."""
+    if is_fake(tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return
+    if tensor.is_sparse:
+        yield from (tensor._indices(), tensor._values())
+    elif hasattr(tensor, "__tensor_flatten__"):  # a wrapper around other tensors, such as DTensor
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from stored_parts(inner)
+    elif has_storage(tensor):
+        yield tensor
+
+
+def storages(tensor: Tensor) -> list[torch.UntypedStorage]:
+    return [part.untyped_storage() for part in stored_parts(tensor)]
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that in-place operations raise."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    if version_of(tensor) != version:
+        torch._C._autograd._unsafe_set_version_counter([tensor], [version])
+
+
+def declares_a_write(function: Any) -> bool:
+    """Whether this is an operator from `torch.ops` whose schema says that it changes an argument."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return any(declares_a_write(getattr(function, name)) for name in function.overloads())
+    return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable

@@ -1,0 +1,108 @@
+"""Makes the runs that an audit needs, and collects what they show."""
+
+from torch import nn
+
+from ..._text import device_text, size_text
+from ...observe import CheckpointsOff, Listener
+from ...observe.source import Line
+from ...restore import Snapshot
+from ..outcomes import blind_spots
+from ..tolerance import Difference, changed_tensors, differences, tolerance_for
+from .divergence import Unmatched, first_divergence, is_recomputation
+from .graph_breaks import Cause, break_rule, forgotten_parameters
+from .recorder import Recorder
+from .replay_causes import Mismatch, replay_rule
+from .runs import Run, Step, changed, run_step
+from .watchpoint import Watchpoint
+
+_SAME_RUN = 1e-6  # two runs of the same code from the same state agree as closely as this
+
+
+class Evidence:
+    """`written` is the run as written. `plain` is the one without checkpoints, if the two can be compared."""
+
+    def __init__(self, model: nn.Module, step: Step, snapshot: Snapshot) -> None:
+        self.model, self.step, self.snapshot = model, step, snapshot
+        self.written = self.record(recorder := Recorder(model))
+        self.unchecked = blind_spots(recorder, snapshot)
+        self.is_whole = not self.unchecked
+        self.notes: list[str] = []
+        self.strays = list(recorder.strays)
+        self.tolerance = tolerance_for(recorder.dtypes)
+        self.segments = [segment for segment in recorder.segments if is_recomputation(segment)]
+        self.switchable = [segment for segment in self.segments if not segment.hand_written]
+        reentrant = (segment for segment in recorder.segments if segment.reentrant and segment.in_training)
+        self.breaks = list(filter(None, map(break_rule.first, reentrant)))
+        self.breaks += filter(None, (forgotten_parameters(s, self.written.gradients) for s in self.segments))
+        self.bad_replays: list[tuple[Cause, bool]] = []  # and whether each lasted to its segment's end
+        self.plain: Run | None = None
+        self.difference = Difference([], [], 0.0)
+        self.unsteady: list[str] = []  # attributes that differ between equal runs, such as timings
+        if self.is_whole:
+            self._explain_replays()
+            if self.switchable and not self.written.failure:
+                self._run_plain()
+
+    def run(self, *listeners: Listener, measure: bool = False) -> Run:
+        return run_step(self.model, self.step, self.snapshot, *listeners, measure=measure)
+
+    def record(self, recorder: Recorder, *more: Listener) -> Run:
+        run = self.run(recorder, *more)
+        for segment in recorder.segments:
+            segment.finish()
+        return run
+
+    def line_that_changes(self, segment: int, target: str) -> Line | None:
+        watchpoint = Watchpoint(segment, target)
+        with watchpoint.tracing():
+            self.record(recorder := Recorder(self.model, watchpoint), watchpoint)
+        self.unchecked += blind_spots(recorder, watchpoint)
+        return watchpoint.found
+
+    def _explain_replays(self) -> None:
+        for segment in self.segments:
+            try:
+                found = first_divergence(segment)
+            except Unmatched:
+                self.unchecked.append(
+                    f"The backward of {segment} recomputes, but not in its forward's order."
+                )
+                continue
+            if found:
+                self.bad_replays.append((replay_rule.explain(Mismatch(segment, *found)), found[1].lasting))
+
+    def _run_plain(self) -> None:
+        written, again = self.written, self.run(measure=True)
+        if (
+            again.failure
+            or changed_tensors({"loss": again.loss}, {"loss": written.loss}, self.tolerance)
+            or differences(again.gradients, written.gradients, self.tolerance)
+        ):
+            outcome = f"raised “{again.failure.text}”" if again.failure else "gave different results"
+            self.unchecked.append(
+                f"The step is not repeatable: run again from the same state and seeds, it {outcome}. So it "
+                "cannot be compared with a plain run. Fetch the batch outside `step`, and keep no state "
+                "outside the model."
+            )
+            return
+        self.unsteady = changed(again.after_backward.attributes, written.after_backward.attributes, _SAME_RUN)
+        plain = self.run(CheckpointsOff(), measure=again.trace is not None)
+        if failure := plain.failure:
+            why = "did not fit in memory" if failure.out_of_memory else f"raised “{failure.text}”"
+            self.unchecked.append(
+                f"The run without checkpoints {why}, so gradients were not compared; only the replays were."
+                + (" Audit a smaller batch." if failure.out_of_memory else "")
+            )
+            return
+        self.plain, self.difference = plain, differences(written.gradients, plain.gradients, self.tolerance)
+        self.notes.append(_saving(again, plain))
+
+
+def _saving(written: Run, plain: Run) -> str:
+    if (lean := written.trace) is None or (full := plain.trace) is None:
+        return "Memory was not measured: `track_memory` would refuse this step here, and says why."
+    return (
+        f"On {device_text(lean.device)}, with checkpoints the step's peak is {size_text(lean.peak)}, against "
+        f"{size_text(full.peak)} without ({lean.peak / max(full.peak, 1):.0%}). One run of each took "
+        f"{1000 * lean.seconds:,.0f} and {1000 * full.seconds:,.0f} ms."
+    )

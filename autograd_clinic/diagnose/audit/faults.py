@@ -1,0 +1,169 @@
+"""Rules that say what is wrong with a step that runs to its end, and which causes are to blame."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..._text import names_text
+from ..report import Code
+from ..rules import Rules
+from ..tolerance import FINE, share_text
+from .evidence import Evidence
+from .graph_breaks import Cause, stashed_tensor
+from .runs import changed, tensor_of
+from .segments import Segment
+from .watchpoint import sample_of
+
+_NOT_JUST_ROUNDING = 1e-5  # an error of the gradients that a replay's plain difference makes worth reporting
+
+
+class Fault(NamedTuple):
+    code: Code
+    causes: list[Cause]  # empty if none is known
+    effect: str
+    parameters: list[str]
+
+
+fault_rule: Rules[Evidence, Fault] = Rules()
+
+
+@fault_rule
+def lost_beside_plain_run(seen: Evidence) -> Fault | None:
+    if not (missing := seen.difference.missing):
+        return None
+    effect = f"{_get(missing)} no gradient, and would get one without checkpoints."
+    if seen.difference.wrong and not _harmful_replays(seen):
+        effect += f" {len(seen.difference.wrong)} more get only a part of theirs."
+    causes = _breaks_for(seen, missing) or _harmful_replays(seen) or _stashes(seen)
+    return Fault("missing-gradient", causes, effect, missing)
+
+
+@fault_rule
+def loss_without_graph(seen: Evidence) -> Fault | None:
+    if not seen.difference.missing or seen.written.connected:
+        return None
+    effect = "The loss has no graph at all, so `backward()` would raise an error."
+    return Fault("step-fails", _breaks_for(seen, seen.difference.missing), effect, [])
+
+
+@fault_rule
+def wrong_beside_plain_run(seen: Evidence) -> Fault | None:
+    difference, replays = seen.difference, _harmful_replays(seen)
+    if not replays and (difference.missing or not difference.wrong):
+        return None
+    effect = f"The gradients differ from those without checkpoints by {share_text(difference.error)}."
+    causes = replays or _breaks_for(seen, []) or _stashes(seen)
+    return Fault("wrong-gradient", causes, effect, difference.wrong or parameters_of(replays))
+
+
+@fault_rule
+def used_without_gradient(seen: Evidence) -> Fault | None:
+    """This rule and the next judge what no plain run could: hand-written segments, or all if there was none."""
+    breaks = [cause for cause in seen.breaks if cause.segment.hand_written or not seen.plain]
+    if not (lost := [name for name in parameters_of(breaks) if seen.written.gradients[name] is None]):
+        return None
+    return Fault(
+        "missing-gradient", _around(breaks, lost), f"{_get(lost)} no gradient, though they are used.", lost
+    )
+
+
+@fault_rule
+def replay_differs(seen: Evidence) -> Fault | None:
+    causes = [c for c, lasting in seen.bad_replays if lasting and (c.segment.hand_written or not seen.plain)]
+    effect = "So the gradients do not belong to the loss that was computed."
+    return Fault("wrong-gradient", causes, effect, parameters_of(causes)) if causes else None
+
+
+@fault_rule
+def buffers_updated_twice(seen: Evidence) -> Fault | None:
+    buffers = seen.written.after_backward.buffers
+    names = (
+        changed(buffers, seen.plain.after_backward.buffers, min(seen.tolerance, FINE)) if seen.plain else []
+    )
+    in_backward = changed(buffers, seen.written.after_forward.buffers, 0)
+    names += [name for name in in_backward if name not in names and _replayer_of(seen, name)]
+    if not names or not seen.segments:
+        return None
+    segment = _replayer_of(seen, names[0]) or seen.segments[0]
+    cause = Cause(
+        f"The replay of {segment} repeats the side effects of its forward pass.",
+        "Keep that layer outside the checkpoint, or give the replay spare copies of the buffers through "
+        "`context_fn`.",
+        segment.line,
+        segment,
+    )
+    return Fault("buffer-drift", [cause], "So each step updates buffers twice.", names)
+
+
+def attributes_updated_twice(seen: Evidence) -> Fault | None:
+    """Running state outside buffers. Any other fault changes that too, so this is tried when there is none."""
+    if seen.plain is None:
+        return None
+    values, tolerance = seen.written.after_backward.attributes, min(seen.tolerance, FINE)
+    unlike_plain = set(changed(values, seen.plain.after_backward.attributes, tolerance)) - set(seen.unsteady)
+    in_backward = changed(values, seen.written.after_forward.attributes, tolerance)
+    if not (names := [n for n in in_backward if n in unlike_plain and not _was_only_stored_again(seen, n)]):
+        return None
+    segment = _replayer_of(seen, names[0]) or seen.segments[0]
+    cause = Cause(
+        f"The replay of {segment} updates {names_text(names)} again.",
+        "Return what the update needs from the checkpoint, and make the update outside it.",
+        segment.line,
+        segment,
+    )
+    return Fault("buffer-drift", [cause], "So it advances twice in each step.", names)
+
+
+def parameters_of(causes: Iterable[Cause]) -> list[str]:
+    return list({name: None for cause in causes for name in cause.segment.forward_pass.parameters})
+
+
+def _around(causes: list[Cause], parameters: list[str]) -> list[Cause]:
+    return [cause for cause in causes if cause.segment.forward_pass.parameters.keys() & parameters]
+
+
+def _breaks_for(seen: Evidence, parameters: list[str]) -> list[Cause]:
+    """The breaks around these parameters, or else all that the plain run was free of."""
+    breaks = [cause for cause in seen.breaks if not cause.segment.hand_written]
+    return _around(breaks, parameters) or breaks
+
+
+def _harmful_replays(seen: Evidence) -> list[Cause]:
+    """Coarse arithmetic can hide a small fault in the gradients that the replay itself shows clearly."""
+    return [
+        cause
+        for cause, lasting in seen.bad_replays
+        if not cause.segment.hand_written
+        and (seen.difference or (lasting and seen.difference.error > _NOT_JUST_ROUNDING))
+    ]
+
+
+def _stashes(seen: Evidence) -> list[Cause]:
+    return list(filter(None, map(stashed_tensor, seen.switchable)))
+
+
+def _replayer_of(seen: Evidence, path: str) -> Segment | None:
+    """The first segment that replayed the nearest module around this buffer or attribute."""
+    owners = [path.rsplit(".", depth)[0] for depth in range(1, path.count(".") + 1)]
+    for owner in *owners, "model":
+        for segment in seen.segments:
+            if any(name == owner for replay in segment.replays for name, _ in replay.modules):
+                return segment
+    return None
+
+
+def _was_only_stored_again(seen: Evidence, name: str) -> bool:
+    """Whether an attribute ends with a value that it had at some time in the forward pass."""
+    if (value := tensor_of(seen.written.after_backward.attributes.get(name))) is None:
+        return True
+    texts = {sample_of(value)}
+    if value.ndim == 0:
+        texts |= {repr(value.item()), repr(value.item()).removesuffix(".0")}
+    stamps = (item for segment in seen.segments for item in segment.forward_pass.stamps.items())
+    ending = "." + name.rpartition(".")[2]
+    return any(
+        (s.sample if s.is_tensor else s.detail) in texts for path, s in stamps if path.endswith(ending)
+    )
+
+
+def _get(names: list[str]) -> str:
+    return "1 parameter gets" if len(names) == 1 else f"{len(names)} parameters get"

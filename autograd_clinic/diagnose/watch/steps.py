@@ -1,0 +1,154 @@
+"""Listens to a loop's operations, backward passes and updates, and divides them into passes and steps."""
+
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from ..._torch.modules import outermost_module_call
+from ...observe import Backward, Listener, Stretch
+from ...observe.nested import is_in_place
+from .gradients import Gradients
+from .growth import LEAST_PASSES, Growth
+from .live_tensors import LiveTensors
+from .retention import LEVEL_STEPS
+from .sites import Site, Sites
+from .stale import Stale
+
+_MOST_PASSES = 64  # forward passes between two steps that are told apart
+_PASSES_BETWEEN_CHECKS = 8  # for unused graphs, after the first few, since each check visits every site
+_ENDS = 100  # operations at each end of a forward pass that are always followed
+_MAKE_NOTHING = frozenset(
+    {"size", "dim", "view", "transpose", "permute", "squeeze", "unsqueeze", "expand", "chunk", "split"}
+)
+_HANDLED_WITHOUT_TENSOR = frozenset({"__setitem__", "__set__", "numpy"})
+
+
+class Steps(Listener):
+    follows = (Stretch.BACKWARD,)  # hooks may keep tensors during it. An optimizer keeps only its own state.
+
+    def __init__(self, model: nn.Module, entry: FrameType | None) -> None:
+        self.sites, self.live = Sites(entry), LiveTensors()
+        self.growth, self.stale = Growth(model, self.live), Stale(model, self.live)
+        self.gradients = Gradients(model, self)
+        self.stepping: set[Site] = set()  # the backward passes and updates of the current step
+        self.used: set[int] = set()  # the parameters of the current forward pass
+        self.module_call: object = None
+        self.backward_site: Site | None = None
+        self.passes = self.position = self.skip_until = 0  # the last two count operations in a pass
+
+    def after_operation(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        if name in _MAKE_NOTHING and not self.gradients.tracing:
+            return
+        if isinstance(result, Tensor):
+            in_the_middle = _ENDS < self.position < self.skip_until - 1 and not self.live.in_backward
+            if in_the_middle and result.requires_grad and args and result is not args[0]:
+                self.position += 1
+                return
+            made: Any = (result,)
+        elif isinstance(result, tuple) and result and isinstance(result[0], Tensor):
+            made = [item for item in result if isinstance(item, Tensor)]
+        elif name in _HANDLED_WITHOUT_TENSOR:
+            made = args[:1]
+        elif self.gradients.tracing:
+            made = ()
+        else:
+            return
+        self.record(function, name, args, kwargs, result, made)
+
+    def record(self, function: Any, name: str, args: Any, kwargs: Any, result: Any, made: Any) -> None:
+        if name == "__get__":
+            name = getattr(function.__self__, "__name__", name)
+        elif name == "__set__":
+            if getattr(function.__self__, "__name__", "") == "grad" and args[1] is not None:
+                self.gradients.assigned(args[0])
+            return
+        live = self.live
+        source: Any = args[0] if args else None
+        if made and made[0].requires_grad and not live.in_backward:
+            if self.passes < _MOST_PASSES:
+                self.note_parameters(args, made[0])
+            self.position += 1
+        site = self.sites.here(4)
+        if self.gradients.tracing and not live.in_backward:
+            self.gradients.trace(name, args, kwargs, result, site)
+        for tensor in made:
+            if tensor is source and is_in_place(name, kwargs):
+                live.written(tensor, site)
+                live.add(tensor, source, name, site)
+            elif kwargs and tensor is kwargs.get("out"):
+                live.written(tensor, site)
+            elif len(made) == 1 or all(tensor is not argument for argument in args):
+                live.add(tensor, source, name, site)
+
+    def note_parameters(self, args: Any, result: Tensor) -> None:
+        """A new forward pass starts when a parameter is used again, except within one call of a module."""
+        for value in args:
+            if type(value) is list and value:  # a recurrent layer's weights
+                value = value[0]
+            if type(value) is nn.Parameter and value is not result:
+                if not self.used or id(value) in self.used:
+                    self.used.clear()
+                    if (call := outermost_module_call()) is not self.module_call:
+                        self.module_call = call
+                        self.new_pass()
+                self.used.add(id(value))
+                return
+
+    def new_pass(self) -> None:
+        self.live.end_pass()
+        if self.passes >= LEAST_PASSES and (
+            self.passes < _PASSES_BETWEEN_CHECKS or self.passes % _PASSES_BETWEEN_CHECKS == 0
+        ):
+            self.growth.check_passes()
+        self.passes += 1
+        self.plan_pass()
+
+    def plan_pass(self) -> None:
+        """Saves time by skipping the middle of a long pass. A graph kept there keeps its start alive too."""
+        piling = any(
+            retention.of_graphs and retention.live_steps > LEVEL_STEPS for retention in self.live.retentions
+        )
+        calm = (
+            self.live.step >= LEVEL_STEPS and self.passes == 1 and not piling and not self.gradients.tracing
+        )
+        self.skip_until = self.position - _ENDS if calm else 0
+        self.position = 0
+
+    def before_backward(self, backward: Backward) -> None:
+        if not backward.nested:
+            self.backward_site = site = self.sites.here()
+            self.gradients.before_backward(backward.roots)
+            self.growth.before_backward(backward, site)
+            self.stale.before_backward(backward, site)
+            self.live.in_backward = True
+
+    def after_backward(self, backward: Backward, error: BaseException | None) -> None:
+        if not backward.nested and (site := self.backward_site):
+            self.live.in_backward = False
+            self.stale.after_backward(backward, site, error)
+            if error is None and (backward.fills_grad or not backward.retain_graph):
+                self.advance(site)
+
+    def before_update(self, optimizer: Optimizer, stretch: Stretch | None) -> None:
+        if not self.live.in_backward:
+            self.stale.updates[optimizer] = site = self.sites.here()
+            site.tensors.closed = True  # an optimizer's own state is no leak
+            self.live.updates += 1
+            if stretch is not None:  # a closure's backward pass counts the step
+                self.advance(site)
+
+    def hook_added(self, handle: RemovableHandle) -> None:
+        self.growth.new_hook(handle, self.sites.here())
+
+    def advance(self, site: Site) -> None:
+        """A step is counted when a line runs again. So a loop with two backward passes takes one step."""
+        if not self.stepping or site in self.stepping:
+            self.stepping.clear()
+            self.growth.end_step()
+            self.gradients.end_step(self.live.step)
+            self.passes = 0
+        self.stepping.add(site)
+        self.used.clear()

@@ -1,0 +1,190 @@
+"""Learns how each block is called, from a forward pass that keeps nothing for backward."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .._interrupts import contextmanager
+from .._torch.tensors import is_dense, storages, version_of
+from ..observe import Checkpoint, Listener
+from ..observe.nested import tensors_in
+from ..restore import Refused, rerun
+from ..restore.randomness import global_states
+from .wrapping import Recipe, standing_in
+
+ALREADY = "already checkpointed"
+_SIMPLE = bool | int | float | str | None
+_RESERVED = set(inspect.signature(checkpoint).parameters) | {"preserve_rng_state"}
+
+
+@dataclass
+class BlockFacts:
+    """What one block did."""
+
+    work: int = 0  # an estimate of its multiplications
+    saves: bool = False
+    side_effects: bool = False
+    obstacle: str = ""  # why it must not be checkpointed
+    overwritten: dict[int | str, int] = field(default_factory=dict)  # argument -> bytes
+    # For each call, bytes of its arguments that only checkpoints keep: its own, and those that it is the
+    # first of several blocks to receive, such as a mask.
+    spare_inputs: list[tuple[int, int]] = field(default_factory=list)
+    has_cache: bool = False
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.side_effects or bool(self.overwritten), tuple(self.overwritten))
+
+
+def learn_blocks(blocks: dict[str, nn.Module], step: Callable[[], Tensor]) -> dict[str, BlockFacts]:
+    learner = _Learner(blocks)
+    with learner.keeping_nothing():
+        step()
+    if learner.failure:
+        raise Refused(f"fit_memory could not follow the step's blocks: {learner.failure}")
+    learner.finish()
+    return learner.facts
+
+
+class _Learner(Listener):
+    def __init__(self, blocks: dict[str, nn.Module]) -> None:
+        self.blocks, self.facts = blocks, {name: BlockFacts() for name in blocks}
+        self.running: list[BlockFacts] = []
+        self.calls: list[tuple[BlockFacts, list[tuple[int | str, Tensor, int, bool]]]] = []
+        self.saved: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+        self.checkpoints = 0
+
+    @contextmanager
+    def keeping_nothing(self) -> Iterator[None]:
+        with (
+            standing_in({block: self.followed(name, block) for name, block in self.blocks.items()}),
+            torch.autograd.graph.saved_tensors_hooks(self.drop, lambda zeros: zeros()),
+            rerun(self),
+        ):
+            yield
+
+    def followed(self, name: str, block: nn.Module) -> Callable[..., Any]:
+        facts, forward = self.facts[name], block.forward
+
+        @wraps(forward)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.note_call(facts, block, args, kwargs)
+            state, buffers = _python_state(block), [buffer.clone() for buffer in block.buffers()]
+            self.running.append(facts)
+            try:
+                self.after_module(block, args, output := forward(*args, **kwargs))
+            finally:
+                self.running.pop()
+            now = list(block.buffers())
+            facts.side_effects |= len(now) != len(buffers) or not all(map(_equal, buffers, now))
+            if state != _python_state(block):
+                facts.obstacle = facts.obstacle or "changes Python state, which a replay would change again"
+            return output
+
+        return call
+
+    def note_call(self, facts: BlockFacts, block: nn.Module, args: Any, kwargs: Any) -> None:
+        arguments = {**dict(enumerate(args)), **kwargs}
+        if self.checkpoints or self.running:
+            facts.obstacle = ALREADY if self.checkpoints else "called inside another block"
+        if torch.is_grad_enabled():
+            inputs = [
+                (key, tensor)
+                for key, value in arguments.items()
+                for tensor in tensors_in(value, objects=True)
+            ]
+            self.calls.append((facts, [(k, t.detach(), version_of(t), t is arguments[k]) for k, t in inputs]))
+            facts.has_cache |= any(hasattr(value, "get_seq_length") for value in arguments.values())
+            facts.side_effects |= (
+                not all(map(_is_constant, arguments.values()))
+                or not any(isinstance(value, Tensor) for value in args)
+                or bool(_RESERVED & kwargs.keys())
+                or any(getattr(layer, "track_running_stats", False) for layer in block.modules())
+            )
+
+    def after_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        """Estimates a layer's multiplications."""
+        if (
+            self.running
+            and not isinstance(module, nn.Embedding)
+            and (outputs := tensors_in(output, objects=True))
+        ):
+            weights = [weight for weight in module.parameters(recurse=False) if weight.dim() > 1]
+            width = outputs[0].shape[-1] if outputs[0].dim() else 1
+            for weight in weights:
+                fan_in = weight.numel() // max(1, width if weight.dim() == 2 else len(weight))
+                self.running[-1].work += outputs[0].numel() * fan_in
+
+    def drop(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """A step that differentiates inside itself gets zeros back, which do here."""
+        self.saved.update({id(storage): storage for storage in storages(tensor)})
+        if self.running:
+            self.running[-1].saves = True
+            self.running[-1].work += tensor.numel()
+        if not is_dense(tensor):
+            return tensor.detach().clone
+        return partial(torch.zeros, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+    def before_pass(self, checkpoint: Checkpoint, replay: bool) -> None:
+        """Follows the checkpoints that the step has already."""
+        self.checkpoints += 1
+        for facts in self.running:
+            facts.obstacle = ALREADY
+
+    def after_pass(self, checkpoint: Checkpoint, finished: bool) -> None:
+        self.checkpoints -= 1
+
+    def finish(self) -> None:
+        receivers = self.note_inputs()
+        self.calls.clear()  # so an input that is still alive is kept by someone else
+        for storage, size, calls in receivers:
+            if storage() is None:
+                facts, number, direct = calls[0]
+                own, shared = facts.spare_inputs[number]
+                alone = direct and len(calls) == 1
+                facts.spare_inputs[number] = (own + size, shared) if alone else (own, shared + size)
+
+    def note_inputs(self) -> list[tuple[Callable[[], object], int, list[tuple[BlockFacts, int, bool]]]]:
+        """Each input's storage that no operation saves, with its size and the calls that receive it."""
+        unsaved: dict[int, Any] = {}
+        for facts, inputs in self.calls:
+            for key, tensor, version, direct in inputs:
+                if version_of(tensor) != version:
+                    facts.overwritten[key] = tensor.numel() * tensor.element_size()
+                    continue
+                for storage in storages(tensor):
+                    if id(storage) not in self.saved:
+                        entry = unsaved.setdefault(id(storage), (weakref.ref(storage), storage.nbytes(), []))
+                        entry[2].append((facts, len(facts.spare_inputs), direct))
+            facts.spare_inputs.append((0, 0))
+        return list(unsaved.values())
+
+
+def _equal(before: Tensor, now: Tensor) -> bool:
+    """NaN equals itself here."""
+    if not is_dense(before) or torch.equal(before, now):
+        return True
+    return before.shape == now.shape and bool(((before == now) | (before.isnan() & now.isnan())).all())
+
+
+def _is_constant(value: object) -> bool:
+    return all(map(_is_constant, value)) if isinstance(value, tuple) else isinstance(value, Tensor | _SIMPLE)
+
+
+def _python_state(block: nn.Module) -> object:
+    """What a checkpoint does not rewind: counters, lists, and generators other than PyTorch's global ones."""
+
+    def summary(value: object) -> object:
+        if isinstance(value, torch.Generator):
+            return value.get_state().tolist()
+        return len(value) if isinstance(value, list) else repr(value) if isinstance(value, _SIMPLE) else None
+
+    sources = [state for source, state in global_states().items() if source != "PyTorch"]
+    return sources, [summary(value) for layer in block.modules() for value in vars(layer).values()]

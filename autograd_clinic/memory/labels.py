@@ -1,0 +1,210 @@
+"""Tells the recording which module and line are running, and whose tensors lie at which address."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from .._interrupts import contextmanager
+from .._torch.buckets import bucketed_parameters, has_rebuilt_buckets
+from .._torch.profiler import Recording
+from .._torch.tensors import NO_FAKE_TENSORS, is_fake, storages
+from .._torch.thread_state import no_function_modes
+from ..observe import Backward, Listener, Stop, Stretch
+from ..observe.nested import tensors_in
+from ..observe.source import Line, running_line
+from .trace import GRADIENTS, OPTIMIZER_STATE, PARAMETERS
+
+
+class Enter(NamedTuple):
+    module: str
+    line: Line | None
+
+
+class Leave(NamedTuple):
+    pass
+
+
+class CreatesGraph(NamedTuple):
+    """Whether the backward pass that follows builds a graph of its own."""
+
+    value: bool
+
+
+class Owned(NamedTuple):
+    """The storage at this address is a parameter, a gradient or optimizer state."""
+
+    device: torch.device
+    address: int
+    size: int
+    category: str
+    module: str | None
+
+
+class Existing(NamedTuple):
+    owned: Owned
+
+
+class Released(NamedTuple):
+    owned: Owned
+
+
+@dataclass
+class Rebuild:
+    """A DDP wrapper is called. Afterwards `happened` says whether it replaced its buckets, as it does once."""
+
+    buckets: list[Owned]
+    happened: bool = False
+
+
+class Labeller(Listener):
+    """Writes notes into the recording. On a GPU it waits for the work around backward and updates."""
+
+    follows = (Stretch.CUSTOM_UPDATE,)  # a stock step's many operations all belong to the line that calls it
+    hears_reruns = True
+
+    def __init__(
+        self,
+        recording: Recording,
+        model: nn.Module | None,
+        optimizer: Optimizer | None,
+        gpus: list[torch.device],
+    ) -> None:
+        self.recording, self.note, self.optimizer, self.gpus = recording, recording.note, optimizer, gpus
+        self.names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self.owners: dict[int, str] = {}  # id of a parameter -> name of its module
+        self.line: Line | None = None
+        self.unseen: str | None = None  # a module that ran on another thread
+        self.old_buckets: dict[int, Rebuild] = {}  # by the id of each DDP wrapper that is yet to rebuild them
+        if model is not None:
+            self._learn_names(model, prefix="")
+
+    @contextmanager
+    def counting_existing(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            with no_function_modes():
+                self._note_existing(undo)
+            yield
+            self.synchronize()
+        with no_function_modes():
+            self._note_owners(self._known_tensors())
+
+    def synchronize(self) -> None:
+        for gpu in self.gpus:
+            torch.cuda.synchronize(gpu)
+
+    def before_operation(self, function: Any, name: str, args: Any, kwargs: Any) -> None:
+        if name != "__get__":
+            if args and is_fake(args[0]):
+                raise Stop(NO_FAKE_TENSORS)
+            self._note_line()
+
+    def before_module(self, module: nn.Module, args: Any) -> None:
+        if module not in self.names:
+            self._learn_names(module, prefix=type(module).__name__)
+        self.line = running_line()
+        self.note(Enter(self.names[module], self.line))
+        if id(module) in self.old_buckets:
+            self.old_buckets[id(module)] = Rebuild(self.old_buckets[id(module)].buckets)
+            self.note(self.old_buckets[id(module)])
+
+    def after_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.note(Leave())
+        if id(module) in self.old_buckets and has_rebuilt_buckets(module):
+            self.old_buckets.pop(id(module)).happened = True
+
+    def module_elsewhere(self, module: nn.Module) -> None:
+        self.unseen = self.unseen or self.names.get(module, type(module).__name__)
+
+    def before_backward(self, backward: Backward) -> None:
+        if not backward.nested:
+            self.synchronize()
+            self.note(CreatesGraph(backward.create_graph))
+
+    def after_backward(self, backward: Backward, error: BaseException | None) -> None:
+        if not backward.nested:
+            self.synchronize()
+            self.note(CreatesGraph(False))
+            if backward.create_graph:  # otherwise the gradients are simply what backward leaves behind
+                self._note_owners(self._known_tensors())
+
+    def before_update(self, optimizer: Optimizer, stretch: Stretch | None) -> None:
+        self.after_update(optimizer)
+        if stretch is Stretch.STOCK_UPDATE:
+            self._note_line()
+            self.recording.skip_operations()
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self.synchronize()
+        self._note_owners(self._optimizer_tensors(optimizer))
+
+    def _note_line(self) -> None:
+        if (line := running_line()) != self.line and line is not None:
+            self.line = line
+            self.note(line)
+
+    def _note_existing(self, undo: ExitStack) -> None:
+        wrappers = [module for module in self.names if isinstance(module, DistributedDataParallel)]
+        viewers = [wrapper for wrapper in wrappers if wrapper.gradient_as_bucket_view]
+        views = [parameter.grad for wrapper in viewers for parameter in bucketed_parameters(wrapper)]
+        in_buckets = {storage.data_ptr() for view in tensors_in(views) for storage in storages(view)}
+        for storage, owned in _owned(self._known_tensors()):
+            if owned.address not in in_buckets:
+                self.note(Existing(owned))
+                # The CPU allocator does not report the release of memory that is older than the profile.
+                undo.callback(weakref.finalize(storage, self.note, Released(owned)).detach)
+        for wrapper in wrappers:
+            buckets = _buckets_of(wrapper, self.names[wrapper])
+            for owned in buckets:
+                self.note(Existing(owned))
+            if not has_rebuilt_buckets(wrapper):
+                self.old_buckets[id(wrapper)] = Rebuild(buckets)
+
+    def _learn_names(self, root: nn.Module, prefix: str) -> None:
+        for name, module in root.named_modules(prefix=prefix):
+            name = self.names.setdefault(module, name or type(root).__name__)
+            self.owners.update({id(parameter): name for parameter in module.parameters(recurse=False)})
+
+    def _known_tensors(self) -> Iterator[tuple[object, str, str | None]]:
+        for module, name in list(self.names.items()):
+            yield list(module.buffers(recurse=False)), PARAMETERS, name
+            for parameter in module.parameters(recurse=False):
+                yield parameter, PARAMETERS, name
+                yield parameter.grad if parameter.is_leaf else None, GRADIENTS, name
+        if self.optimizer is not None:
+            yield from self._optimizer_tensors(self.optimizer)
+
+    def _optimizer_tensors(self, optimizer: Optimizer) -> Iterator[tuple[object, str, str | None]]:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                name = self.owners.get(id(parameter), type(optimizer).__name__)
+                yield parameter, PARAMETERS, name
+                yield parameter.grad, GRADIENTS, name
+                yield optimizer.state.get(parameter), OPTIMIZER_STATE, name
+
+    def _note_owners(self, tensors: Iterable[tuple[object, str, str | None]]) -> None:
+        self.note([owned for _, owned in _owned(tensors)])
+
+
+def _owned(values: Iterable[tuple[object, str, str | None]]) -> Iterator[tuple[torch.UntypedStorage, Owned]]:
+    """Each storage once, however many tied weights or views share it."""
+    seen = set()
+    for value, category, module in values:
+        for storage in (storage for tensor in tensors_in(value) for storage in storages(tensor)):
+            if storage.nbytes() and (key := (storage.device, storage.data_ptr())) not in seen:
+                seen.add(key)
+                yield storage, Owned(*key, storage.nbytes(), category, module)
+
+
+def _buckets_of(wrapper: DistributedDataParallel, name: str) -> list[Owned]:
+    """DDP keeps a place for every dense gradient. Its addresses are hidden, so a made-up one stands for them."""
+    sizes: dict[torch.device, int] = {}
+    for parameter in bucketed_parameters(wrapper):
+        sizes[parameter.device] = sizes.get(parameter.device, 0) + parameter.nbytes
+    return [Owned(device, -id(wrapper), size, GRADIENTS, name) for device, size in sizes.items()]

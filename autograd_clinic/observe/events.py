@@ -1,0 +1,113 @@
+"""What the observer tells its listeners."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+
+class Stretch(Enum):
+    """A part of a step whose operations are published only on request, since that costs time or more."""
+
+    BACKWARD = auto()  # the Python code that it runs: hooks, replays and custom functions
+    STOCK_UPDATE = auto()  # the step of one of PyTorch's optimizers, without a closure
+    CUSTOM_UPDATE = auto()  # that of any other optimizer, without a closure
+    ZERO_GRAD = auto()
+    FUSED_ATTENTION = auto()  # attention layers in eval mode give up their fused kernels to be followed
+
+
+class Backward(NamedTuple):
+    """One call of `backward`, or of `autograd.grad` if `fills_grad` is False."""
+
+    roots: list[Tensor]
+    retain_graph: bool
+    create_graph: bool
+    fills_grad: bool
+    nested: bool  # another backward pass has started it, as for a reentrant checkpoint
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """One call of a checkpoint. `hand_written` names a user's own mechanism, which may not recompute at all."""
+
+    function: Callable[..., Any]
+    reentrant: bool
+    preserves_rng: bool = True
+    hand_written: str | None = None
+
+
+class Stop(RuntimeError):
+    """Raised by a listener to end the observed code. Any other exception is the listener's own failure."""
+
+
+class Listener:
+    """Override the events that you need: PyTorch is hooked only for those. Change nothing, and keep no tensor.
+
+    Events come from the thread that began listening, and from the threads that run its backward passes.
+    No listener hears of the tensor operations that a listener makes.
+    """
+
+    follows: Collection[Stretch] = ()
+    follows_hand_written = False  # it wants checkpoint events for custom functions and saved-tensor hooks too
+    turns_checkpoints_off = False
+    starts_reruns = False  # the steps that it hears are an instrument's experiments, and no part of training
+    hears_reruns = False  # it keeps listening during another instrument's experiments
+
+    paused = False  # set by the observer during those
+    failure: str | None = None  # set by the observer when an event raised. The listener then hears no more.
+
+    def before_operation(self, function: Any, name: str, args: Any, kwargs: Any) -> None:
+        """A call of PyTorch from Python. Reading an attribute, as in `x.shape`, has the name "__get__"."""
+
+    def after_operation(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None: ...
+
+    def before_module(self, module: nn.Module, args: Any) -> None: ...
+
+    def after_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        """Also after an exception, with an `output` of None."""
+
+    def module_elsewhere(self, module: nn.Module) -> None:
+        """A module was called on a thread that nobody observes."""
+
+    def checkpoint_called(self, checkpoint: Checkpoint, args: Any, kwargs: Any) -> None: ...
+
+    def before_pass(self, checkpoint: Checkpoint, replay: bool) -> None:
+        """Its forward pass or a replay begins."""
+
+    def after_pass(self, checkpoint: Checkpoint, finished: bool) -> None:
+        """A pass is not `finished` if it raised, or was a replay that stopped early."""
+
+    def checkpoint_returned(self, checkpoint: Checkpoint, output: Any) -> None:
+        """Only for PyTorch's reentrant checkpoint."""
+
+    def before_backward(self, backward: Backward) -> None: ...
+
+    def after_backward(self, backward: Backward, error: BaseException | None) -> None: ...
+
+    def before_update(self, optimizer: Optimizer, stretch: Stretch | None) -> None:
+        """An optimizer's step begins. `stretch` is None if it has a closure, and so is followed as usual."""
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        """Not after an exception."""
+
+    def before_scaling(self, scaler: GradScaler) -> None: ...
+
+    def hook_added(self, handle: RemovableHandle) -> None: ...
+
+
+class CheckpointsOff(Listener):
+    """While this listens, every `torch.utils.checkpoint` on its thread is a plain call."""
+
+    turns_checkpoints_off = True
+
+
+EVENTS = [name for name, value in vars(Listener).items() if callable(value)]
+
+
+def events_of(listener: Listener) -> set[str]:
+    return {name for name in EVENTS if getattr(type(listener), name) is not getattr(Listener, name)}

@@ -1,0 +1,182 @@
+"""The one set of hooks and patches. Each is process-wide, and passes its events to the thread's observer."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.compiler import is_compiling
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from .._interrupts import contextmanager
+from .._torch.calls import around_backward, wrapped
+from .._torch.thread_state import in_backward, repaired_after_interrupt, set_thread_value, thread_value
+from .checkpoints import follow_checkpoints, follow_hand_written
+from .events import Backward, Listener, Stretch, events_of
+from .observer import Observer, current
+
+Hook = Callable[[], AbstractContextManager[object]]
+
+_lock = threading.RLock()
+_installed: dict[Hook, tuple[ExitStack, set[Listener]]] = {}  # each with its undoing, and those who need it
+_observers: list[Observer] = []
+
+
+@contextmanager
+def listening(*listeners: Listener) -> Iterator[None]:
+    """Send this thread's events to the listeners until the block ends. Blocks may nest or overlap."""
+    with ExitStack() as undo:
+        if (observer := thread_value()) is None:
+            set_thread_value(observer := Observer())
+            _observers.append(observer)
+        undo.callback(_retire_if_idle, observer)
+        for listener in listeners:
+            for hook in _hooks_for(listener):
+                undo.enter_context(_shared(hook, listener))
+            observer.add(listener)
+            undo.callback(observer.remove, listener)
+        with repaired_after_interrupt():
+            yield
+
+
+def _retire_if_idle(observer: Observer) -> None:
+    if not observer.listeners:
+        _observers.remove(observer)
+        set_thread_value(None)
+
+
+@contextmanager
+def _shared(hook: Hook, listener: Listener) -> Iterator[None]:
+    """The first listener to need a hook installs it, and the last to end removes it."""
+    with _lock:
+        if hook not in _installed:
+            undo = ExitStack()
+            undo.enter_context(hook())
+            _installed[hook] = undo, set()
+        undo, users = _installed[hook]
+        users.add(listener)
+    try:
+        yield
+    finally:
+        with _lock:
+            users.remove(listener)
+            if not users:
+                _installed.pop(hook)[0].close()
+
+
+def _hooks_for(listener: Listener) -> list[Hook]:
+    events = events_of(listener)
+    operations = {"before_operation", "after_operation"}  # these need to know each stretch
+    needed: dict[Hook, object] = {
+        _modules: events & {"before_module", "after_module", "module_elsewhere"},
+        _backward: events & {"before_backward", "after_backward", *operations},
+        _updates: events & {"before_update", "after_update", *operations},
+        _small_stretches: events & operations,
+        _scalers: "before_scaling" in events,
+        _new_hooks: "hook_added" in events,
+        follow_checkpoints: events & {"checkpoint_called", "before_pass"} or listener.turns_checkpoints_off,
+        follow_hand_written: listener.follows_hand_written,
+    }
+    return [hook for hook, wanted in needed.items() if wanted]
+
+
+@contextmanager
+def _modules() -> Iterator[None]:
+    def before(module: nn.Module, args: Any) -> None:
+        if observer := current():
+            observer.end_update()
+            observer.publish("before_module", module, args)
+        elif not is_compiling():
+            for other in list(_observers):
+                other.publish("module_elsewhere", module)
+
+    def after(module: nn.Module, args: Any, output: Any) -> None:
+        if observer := current():
+            observer.publish("after_module", module, args, output)
+
+    with register_module_forward_pre_hook(before), register_module_forward_hook(after, always_call=True):
+        yield
+
+
+def _backward() -> AbstractContextManager[None]:
+    def around(run: Callable[[], Any], roots: list[Tensor], retain: bool, create: bool, fills: bool) -> Any:
+        if (observer := current()) is None:
+            return run()
+        backward = Backward(roots, retain, create, fills, nested=in_backward())
+        observer.publish("before_backward", backward)
+        try:
+            result = observer.during(Stretch.BACKWARD, run)
+        except BaseException as error:
+            observer.publish("after_backward", backward, error)
+            raise
+        observer.publish("after_backward", backward, None)
+        return result
+
+    return around_backward(around)
+
+
+@contextmanager
+def _updates() -> Iterator[None]:
+    def before(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if observer := current():
+            stock = type(optimizer).__module__.startswith("torch.optim.")
+            stretch: Stretch | None = Stretch.STOCK_UPDATE if stock else Stretch.CUSTOM_UPDATE
+            if any(callable(value) for value in (*args, *kwargs.values()) if value is not optimizer):
+                stretch = None
+            observer.publish("before_update", optimizer, stretch)
+            if stretch is not None:
+                observer.begin_update(stretch)
+
+    def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if observer := current():
+            observer.end_update()
+            observer.publish("after_update", optimizer)
+
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+        yield
+
+
+@contextmanager
+def _small_stretches() -> Iterator[None]:
+    def zero_grad(clear: Any, *args: Any, **kwargs: Any) -> Any:
+        if (observer := current()) is None:
+            return clear(*args, **kwargs)
+        return observer.during(Stretch.ZERO_GRAD, partial(clear, *args, **kwargs))
+
+    def has_torch_function(ask: Any, values: Any) -> bool:
+        """Attention layers ask this before they choose a fused kernel."""
+        if (observer := current()) is None:
+            return ask(values)
+        return observer.during(Stretch.FUSED_ATTENTION, partial(ask, values))
+
+    with (
+        wrapped(Optimizer, "zero_grad", zero_grad),
+        wrapped(nn.Module, "zero_grad", zero_grad),
+        wrapped(torch.overrides, "has_torch_function", has_torch_function),
+    ):
+        yield
+
+
+def _scalers() -> AbstractContextManager[None]:
+    def scale(original: Any, scaler: GradScaler, outputs: Any) -> Any:
+        if observer := current():
+            observer.publish("before_scaling", scaler)
+        return original(scaler, outputs)
+
+    return wrapped(GradScaler, "scale", scale)
+
+
+def _new_hooks() -> AbstractContextManager[None]:
+    def initialize(original: Any, handle: RemovableHandle, *args: Any, **kwargs: Any) -> None:
+        original(handle, *args, **kwargs)
+        if observer := current():
+            observer.publish("hook_added", handle)
+
+    return wrapped(RemovableHandle, "__init__", initialize)
