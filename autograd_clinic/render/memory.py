@@ -10,7 +10,7 @@ from .._text import device_text, size_text
 from ..memory.trace import CATEGORIES, Trace
 from . import markup
 from .chart import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SKY, Chart, Frame, label_axes
-from .notes import Note, show
+from .display import TextAndHtml, show
 
 COLOURS = dict(zip(CATEGORIES, (BLUE, PURPLE, SKY, ORANGE, GREEN, "#C8C8C8"), strict=True))
 _HATCHES = dict(zip(CATEGORIES, ("", "xx", "..", "", "///", ""), strict=True))
@@ -119,7 +119,11 @@ def _thin(times: np.ndarray, totals: np.ndarray) -> list[int]:
 def show_trace(trace: Trace) -> None:
     """How a trace displays itself: its timeline, then what is alive at the peak."""
     if trace._measurement is None:
-        show(Note(repr(trace), markup.prose(repr(trace))))
+        show(TextAndHtml(repr(trace), markup.prose(repr(trace))))
         return
     show(plot_memory(trace))
-    show(Note(repr(trace), f"<div>{markup.prose(trace._headline())}</div>{markup.table(trace._largest())}"))
+    show(
+        TextAndHtml(
+            repr(trace), f"<div>{markup.prose(trace._headline())}</div>{markup.table(trace._largest())}"
+        )
+    )

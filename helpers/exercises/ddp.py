@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autograd_clinic._text import list_text, size_text
+from autograd_clinic._text import list_text, shorten, size_text
 from autograd_clinic.memory import track_memory
-from autograd_clinic.render.notes import shorten
 from autograd_clinic.training.ranks import RankError, RankTimeout
 
 from ..models.tracker import Tracker, TrackFinder, Tracks, tracker_clip

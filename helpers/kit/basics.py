@@ -1,15 +1,16 @@
 """Names from lesson 01, and those that every lesson uses."""
 
 from autograd_clinic.render.memory import plot_memory
-from autograd_clinic.render.notes import expect_error, expect_warning, table
 
 from ..charts.curves import plot_curves
 from ..course.torch_settings import prepare
 from ..exercises.checkpointing import check_encoder_forward, check_frozen_forward, check_lean_forward
+from ..expected import expect_error, expect_warning
 from ..models import Encoder, PyramidNet, conv_chain, sentiment_batch
 from ..panels.backbone import checkpoint_panel, training_panel
 from ..scenarios.gradients import gradient_error, gradients, has_gradient, same_gradients
 from ..scenarios.timing import milliseconds
+from ..tables import table
 
 MiB = 2**20
 

@@ -1,8 +1,7 @@
 """Names from lesson 06."""
 
-from autograd_clinic.render.notes import allow_error
-
 from ..exercises.own_model import check_first_patient, check_second_patient, check_third_patient
+from ..expected import allow_error
 from ..panels.budget import budget_panel
 
 __all__ = [
