@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._text import device_text, size_text, table_text
 from ..observe.source import Line
 
 PARAMETERS = "parameters"
@@ -137,31 +136,10 @@ class Trace:
             for name in CATEGORIES
         }
 
-    def _headline(self) -> str:
-        text = (
-            f"Peak on {device_text(self.device)}: {size_text(self.peak)} allocated inside the block, "
-            f"{size_text(self.total_peak)} with the tensors that existed before."
-        )
-        if self.cuda_allocated_peak is not None and self.cuda_reserved_peak is not None:
-            text += (
-                f" torch.cuda counted {size_text(self.cuda_allocated_peak)} allocated "
-                f"and {size_text(self.cuda_reserved_peak)} reserved."
-            )
-        return text
-
-    def _largest(self, count: int = 6) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = [("alive at the peak", "kind", "module", "made at")]
-        for size, category, module, line in self.at_peak[:count]:
-            rows.append((size_text(size), category, module or "(no module)", str(line or "(existed before)")))
-        if rest := self.at_peak[count:]:
-            rows.append((size_text(sum(h.size for h in rest)), f"{len(rest)} smaller entries", "", ""))
-        return rows
-
     def __repr__(self) -> str:
-        if self._measurement is None:
-            return "<memory trace, not finished>"
-        split = ", ".join(f"{name} {size_text(size)}" for name, size in self.breakdown.items() if size)
-        return f"{self._headline()}\n{split}\n\n{table_text(self._largest())}"
+        from ..render.text import trace_text
+
+        return trace_text(self)
 
     def _ipython_display_(self, **_: Any) -> None:
         from ..render.memory import show_trace

@@ -1,1 +1,1 @@
-"""Graphs, charts, tables and widget panels."""
+"""Text, HTML, charts and graphs, made from results that know nothing of them."""

@@ -11,6 +11,7 @@ from ..memory.trace import CATEGORIES, Trace
 from . import markup
 from .chart import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SKY, Chart, Frame, label_axes
 from .display import TextAndHtml, show
+from .text import trace_headline, trace_rows, trace_text
 
 COLOURS = dict(zip(CATEGORIES, (BLUE, PURPLE, SKY, ORANGE, GREEN, "#C8C8C8"), strict=True))
 _HATCHES = dict(zip(CATEGORIES, ("", "xx", "..", "", "///", ""), strict=True))
@@ -118,12 +119,10 @@ def _thin(times: np.ndarray, totals: np.ndarray) -> list[int]:
 
 def show_trace(trace: Trace) -> None:
     """How a trace displays itself: its timeline, then what is alive at the peak."""
+    text = trace_text(trace)
     if trace._measurement is None:
-        show(TextAndHtml(repr(trace), markup.prose(repr(trace))))
+        show(TextAndHtml(text, markup.prose(text)))
         return
     show(plot_memory(trace))
-    show(
-        TextAndHtml(
-            repr(trace), f"<div>{markup.prose(trace._headline())}</div>{markup.table(trace._largest())}"
-        )
-    )
+    html = f"<div>{markup.prose(trace_headline(trace))}</div>{markup.table(trace_rows(trace))}"
+    show(TextAndHtml(text, html))

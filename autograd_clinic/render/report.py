@@ -2,12 +2,13 @@
 
 from ..diagnose.report import Finding, Report
 from . import markup
+from .text import finding_headline, finding_paragraphs, finding_source, report_headline
 
 
 def report_html(report: Report) -> str:
     if report.ok:
-        return markup.box(report._headline(), *report.notes, tone="good")
-    parts = [f'<div style="margin:4px 0"><b>{markup.prose(report._headline())}</b></div>']
+        return markup.box(report_headline(report), *report.notes, tone="good")
+    parts = [f'<div style="margin:4px 0"><b>{markup.prose(report_headline(report))}</b></div>']
     parts += map(_finding, report.findings)
     parts += [markup.box("Not checked", text) for text in report.unchecked]
     parts += [
@@ -17,5 +18,5 @@ def report_html(report: Report) -> str:
 
 
 def _finding(finding: Finding) -> str:
-    heading = " at ".join(filter(None, [finding.code, finding._place()]))
-    return markup.box(heading, *finding._paragraphs(), tone="bad", quote=finding._source())
+    heading, source = finding_headline(finding), finding_source(finding)
+    return markup.box(heading, *finding_paragraphs(finding), tone="bad", quote=source)
