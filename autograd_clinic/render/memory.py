@@ -1,113 +1,91 @@
 """Memory timelines: one colour for each kind of memory, throughout the course."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
 
 from .._text import device_text, size_text
 from ..memory.trace import CATEGORIES, Trace
 from . import markup
-from .chart import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SKY, Chart, Frame, label_axes
+from .chart import BLUE, GREEN, INK, ORANGE, PURPLE, SKY, Area, Axis, Chart, Line, Mark, Plot, Span, Style
 from .display import TextAndHtml, show
+from .png import Png, draw_png
 from .text import trace_headline, trace_rows, trace_text
 
-COLOURS = dict(zip(CATEGORIES, (BLUE, PURPLE, SKY, ORANGE, GREEN, "#C8C8C8"), strict=True))
+_COLOURS = dict(zip(CATEGORIES, (BLUE, PURPLE, SKY, ORANGE, GREEN, "#C8C8C8"), strict=True))
 _HATCHES = dict(zip(CATEGORIES, ("", "xx", "..", "", "///", ""), strict=True))
 _SHORT = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
-MOST_PHASES = 9  # with more, their marks would hide the picture
+_MOST_PHASES = 9  # with more, their marks would hide the picture
+_HEADROOM = 1.24  # room above the peak for its label and the phases' names
 _COLUMNS = 600  # about one for each pixel
+_TITLE = "Where does the memory go?"
 
 
 def plot_memory(
-    traces: Trace | Mapping[str, Trace],
-    title: str = "Where does the memory go?",
-    *,
-    against: tuple[str, int] | None = None,
-) -> Chart:
+    traces: Trace | Mapping[str, Trace], title: str = _TITLE, *, against: tuple[str, int] | None = None
+) -> Png:
     """Stacked memory over time, for one trace or for several on one scale.
 
     `against` is a named size in bytes to mark with a line, such as a budget.
     """
+    chart = memory_chart(traces, title, against=against)
+    top = 70 if any(plot.title for plot in chart.plots) else 52
+    legend_rows = 2 if against else 1
+    return draw_png(chart, height=350, top=top, legend_columns=math.ceil(len(chart.legend) / legend_rows))
+
+
+def memory_chart(
+    traces: Trace | Mapping[str, Trace], title: str = _TITLE, *, against: tuple[str, int] | None = None
+) -> Chart:
+    """What `plot_memory` shows, for either drawer."""
     named = {"": traces} if isinstance(traces, Trace) else traces
     if not named or not all(isinstance(trace, Trace) for trace in named.values()):
         raise TypeError("plot_memory takes a trace from track_memory, or a dict from names to traces.")
-    devices = " and ".join(dict.fromkeys(device_text(trace.device) for trace in named.values()))
-    frame = Frame(
-        title,
-        f"Tensor memory, measured on {devices}",
-        len(named),
-        height=350,
-        gap=22,
-        top=70 if any(named) else 52,
-        legend_rows=2 if against else 1,
-    )
     highest = max(1, against[1] if against else 0, *(trace.total_peak for trace in named.values()))
-    unit, scale = unit_for(highest)
-    legend: dict[str, Any] = {}
-    for axes, (name, trace) in zip(frame.axes, named.items(), strict=True):
-        legend |= _draw(axes, trace, scale)
-        axes.set_ylim(0, 1.24 * highest / scale)
-        axes.set_title(name, size=9.5, color=INK, parse_math=False)
-        label_axes(axes, "time (ms)", f"memory ({unit})" if axes is frame.axes[0] else "")
-        axes.tick_params(labelleft=axes is frame.axes[0])
-        if against:
-            line = axes.axhline(against[1] / scale, color=INK, linestyle="--", linewidth=1)
-            legend[f"{against[0]}: {size_text(against[1])}"] = line
-    order = [*(name for name in CATEGORIES if name in legend), *(n for n in legend if n not in CATEGORIES)]
-    frame.legend({name: legend[name] for name in order}, -(-len(order) // 2) if against else len(order))
-    peaks = (f"{name or 'It'} peaks at {size_text(trace.total_peak)}." for name, trace in named.items())
-    return frame.finish(" ".join(peaks))
+    plots = [_timeline(name, trace, highest, against) for name, trace in named.items()]
+    present = {area.name for plot in plots for area in plot.areas}
+    legend = [name for name in CATEGORIES if name in present] + [line.name for line in plots[0].lines]
+    devices = " and ".join(dict.fromkeys(device_text(trace.device) for trace in named.values()))
+    peaks = " ".join(f"{name or 'It'} peaks at {size_text(t.total_peak)}." for name, t in named.items())
+    return Chart(title, f"Tensor memory, measured on {devices}", plots, legend, peaks, shared_y=True)
 
 
 def unit_for(size: int) -> tuple[str, int]:
     return next(u for u in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("B", 1)) if size >= u[1])
 
 
-def phase_label(name: str, pixels: float) -> str:
-    return next((word for word in (name, _SHORT[name]) if pixels > 6.5 * len(word) + 6), "")
+def _timeline(title: str, trace: Trace, highest: int, against: tuple[str, int] | None) -> Plot:
+    unit, scale = unit_for(highest)
+    times, layers = _layers(trace, scale)
+    tops, end = layers.cumsum(0), times[-1]
+    areas = [
+        Area(name, times, top - layer, top, _COLOURS[name], _HATCHES[name])
+        for name, layer, top in zip(CATEGORIES, layers, tops, strict=True)
+        if layer.any()
+    ]
+    lines, spans = [], []
+    if against:
+        name, size = against
+        level = np.full(2, size / scale)
+        lines = [Line(f"{name}: {size_text(size)}", np.array([0, end]), level, Style(INK, 1, "dashed"))]
+    if len(trace.phases) <= _MOST_PHASES:
+        spans = [Span((name, _SHORT[name]), 1000 * start, 1000 * stop) for name, start, stop in trace.phases]
+    at = tops[-1].argmax()
+    text = f"peak {size_text(trace.total_peak)}"
+    peak = Mark(text, times[at], tops[-1, at], "left" if times[at] > end / 2 else "right")
+    x = Axis("time (ms)", from_zero=True, end=end)
+    y = Axis(f"memory ({unit})", from_zero=True, end=_HEADROOM * highest / scale)
+    return Plot(x, y, title, areas, lines, spans, [peak])
 
 
-def layers_of(trace: Trace, scale: int) -> tuple[np.ndarray, np.ndarray]:
+def _layers(trace: Trace, scale: int) -> tuple[np.ndarray, np.ndarray]:
     """Times in milliseconds, and one row of sizes for each category, thinned to what a picture can show."""
     seconds, sizes = trace.timeline()
     times = 1000 * np.array([0.0, *seconds])
     layers = np.array([[0, *sizes[name]] for name in CATEGORIES]) / scale
     keep = _thin(times, layers.sum(0))
     return np.append(times[keep], 1000 * trace.seconds), layers[:, [*keep, keep[-1]]]
-
-
-def _draw(axes: Axes, trace: Trace, scale: int) -> dict[str, Any]:
-    times, layers = layers_of(trace, scale)
-    tops, end = layers.cumsum(0), times[-1]
-    areas = {
-        name: axes.fill_between(
-            times, top - layer, top, step="post", facecolor=COLOURS[name], hatch=_HATCHES[name],
-            edgecolor="#FFFFFF99", linewidth=0,
-        )
-        for name, layer, top in zip(CATEGORIES, layers, tops, strict=True)
-        if layer.any()
-    }  # fmt: skip
-    axes.set_xlim(0, end)
-    across = axes.get_xaxis_transform()
-    pixels = axes.get_position().width * 100 * axes.get_figure(root=True).get_figwidth()  # type: ignore[union-attr]
-    for name, start, stop in trace.phases if len(trace.phases) <= MOST_PHASES else []:
-        room = 1000 * (stop - start) / end * pixels
-        axes.axvline(1000 * start, color=GREY, linewidth=0.6, linestyle=":")
-        text = phase_label(name, room)
-        axes.text(
-            500 * (start + stop), 0.995, text, transform=across, ha="center", va="top", size=8, color="#555"
-        )
-    at = tops[-1].argmax()
-    side = "right" if times[at] > end / 2 else "left"
-    axes.plot(times[at], tops[-1, at], "v", color=INK, markersize=4)
-    axes.annotate(
-        f"peak {size_text(trace.total_peak)}", (times[at], tops[-1, at]), (0, 5),
-        textcoords="offset points", ha=side, size=8.5, weight="bold", color=INK,
-        bbox={"facecolor": "white", "linewidth": 0, "pad": 1},
-    )  # fmt: skip
-    return areas
 
 
 def _thin(times: np.ndarray, totals: np.ndarray) -> list[int]:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import torch
 
-from autograd_clinic.render.chart import BLUE, GREEN, INK, ORANGE, PURPLE, Chart, Frame, label_axes
+from autograd_clinic.render.chart import BLUE, GREEN, INK, ORANGE, PURPLE
+from autograd_clinic.render.png import Frame, Png, label_axes
 
-from .curves import subtitle
+from .curves import measured_on
 
 _STYLES = [(BLUE, ""), (ORANGE, "///"), (GREEN, ".."), (PURPLE, "xx")]
 
@@ -16,14 +17,14 @@ def plot_bars(
     charts: Mapping[str, Mapping[str, Mapping[str, float]]],
     *,
     device: torch.device | str | None = None,
-) -> Chart:
+) -> Png:
     """Charts side by side, with one row for each method: `{measure: {bar name: {row name: value}}}`."""
     names = list(dict.fromkeys(name for bars in charts.values() for name in bars))
     rows = list(dict.fromkeys(row for bars in charts.values() for values in bars.values() for row in values))
     if not rows:
         raise ValueError("There is nothing to plot. Pass {measure: {bar name: {row name: value}}}.")
     height, left = 130 + len(rows) * (10 + 14 * len(names)), min(300, 24 + 7 * max(map(len, rows)))
-    frame = Frame(title, subtitle(device, None), len(charts), height=height, left=left, gap=30)
+    frame = Frame(title, measured_on(device, None), len(charts), height=height, left=left, gap=30)
     legend, words, thickness = {}, [], 0.8 / len(names)
     for axes, (measure, bars) in zip(frame.axes, charts.items(), strict=True):
         for name, values in bars.items():

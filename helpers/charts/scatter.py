@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 import torch
 
-from autograd_clinic.render.chart import BLUE, GREEN, INK, PURPLE, VERMILION, Chart, Frame, label_axes
+from autograd_clinic.render.chart import BLUE, GREEN, INK, PURPLE, VERMILION
 from autograd_clinic.render.memory import unit_for
+from autograd_clinic.render.png import GRID, Frame, Png, label_axes
 
-from .curves import subtitle
+from .curves import measured_on
 
 _STYLES = [(BLUE, "o", "-"), (VERMILION, "s", "--"), (GREEN, "D", "-."), (PURPLE, "^", ":")]
 
@@ -17,14 +18,14 @@ def plot_tradeoff(
     families: Mapping[str, Mapping[str, tuple[float, int]]],
     *,
     device: torch.device | str | None = None,
-) -> Chart:
+) -> Png:
     """Labelled points, joined within each family: `{family: {label: (milliseconds, peak bytes)}}`."""
     if not families or not all(families.values()):
         raise ValueError("There is nothing to plot. Pass {family: {label: (milliseconds, peak bytes)}}.")
     points = [point for family in families.values() for point in family.values()]
     slowest, largest = (max(values) for values in zip(*points, strict=True))
     unit, scale = unit_for(max(1, largest))
-    frame = Frame(title, f"{subtitle(device, None)}. Lower and further left is better", height=400)
+    frame = Frame(title, f"{measured_on(device, None)}. Lower and further left is better", height=400)
     (axes,) = frame.axes
     legend, words = {}, []
     for index, (name, family) in enumerate(families.items()):
@@ -41,7 +42,7 @@ def plot_tradeoff(
     axes.set_xlim(0, 1.15 * slowest)
     axes.set_yscale("log", base=2)  # each halving is the same step, so the small peaks stay apart
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.grid(color="#E8E8E8")
+    axes.grid(color=GRID)
     label_axes(axes, "time of one update (ms)", f"peak memory ({unit}, log scale)")
     frame.legend(legend, len(legend))
     return frame.finish(" ".join(words))

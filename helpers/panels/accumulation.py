@@ -9,9 +9,11 @@ import numpy as np
 from autograd_clinic._text import size_text
 from autograd_clinic.data.dataset import Cifar10
 from autograd_clinic.render import markup
+from autograd_clinic.render.memory import memory_chart
+from autograd_clinic.render.svg import draw_svg
 
 from .._device import lesson_device
-from ..charts.sketch import sketch_curves, sketch_memory
+from ..charts.curves import curves_chart, measured_on
 from ..scenarios import accumulation
 from ..scenarios.accumulation import Outcome, Settings, failure_kind
 from ..scenarios.gradients import gradient_error
@@ -86,7 +88,8 @@ def accumulation_panel() -> Panel:
             ("peak memory", size_text(peak), size_text(large_peak)),
             ("gradient error", f"{error:.1e}", "reference"),
         ]
-        chart = sketch_memory(ours.trace, "What do two updates need?", against=("large batch", large_peak))
+        title = "What do two updates need?"
+        chart = draw_svg(memory_chart(ours.trace, title, against=("large batch", large_peak)))
         tone: markup.Tone = "bad" if error > _ROUNDING or ours.holds_history else "good"
         return View(verdict, tone, [markup.code(settings.source()) + markup.table(rows), chart])
 
@@ -115,7 +118,8 @@ def accumulation_training_panel(data: Cifar10) -> Panel:
         runs[name] = {int(x): float(stretch.mean()) for x, stretch in zip(seen, stretches, strict=True)}
         if len(runs) > 4:
             del runs[next(iter(runs))]
-        chart = sketch_curves("Do your settings learn?", "training loss", runs, x="images seen", data=data)
+        curves, caption = {"training loss": runs}, measured_on(device, data)
+        chart = draw_svg(curves_chart("Do your settings learn?", caption, curves, x="images seen"))
         last = stretches[-1].mean()
         if not math.isfinite(last):
             return View("The loss is no longer a finite number: lower the rate.", "bad", [code, chart])

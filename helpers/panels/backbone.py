@@ -7,10 +7,11 @@ from autograd_clinic._text import list_text
 from autograd_clinic.data.dataset import Cifar10
 from autograd_clinic.render import markup
 from autograd_clinic.render.graph import draw_graph
+from autograd_clinic.render.memory import memory_chart
+from autograd_clinic.render.svg import draw_svg
 
 from .._device import lesson_device
 from ..charts.curves import plot_curves
-from ..charts.sketch import sketch_memory
 from ..scenarios import backbone
 from ..scenarios.backbone import PARTS, STAGES, Settings, Status
 from ..scenarios.gradients import Gradients, within
@@ -81,7 +82,7 @@ def checkpoint_panel() -> Panel:
             rows.append((part, count, f"{_SIGNS[status]} {status}"))
         reached = {name for name, value in result.gradients.items() if value is not None}
         graph = draw_graph(result.loss, result.model, reached=reached)
-        chart = sketch_memory(result.trace, against=("plain peak", plain_peak))
+        chart = draw_svg(memory_chart(result.trace, against=("plain peak", plain_peak)))
         peak = result.trace.total_peak
         return View(
             _verdict(settings, statuses, peak, plain_peak),

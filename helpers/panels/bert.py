@@ -4,9 +4,10 @@ from functools import cache
 from typing import Any
 
 from autograd_clinic.render import markup
+from autograd_clinic.render.memory import memory_chart
+from autograd_clinic.render.svg import draw_svg
 
 from .._device import lesson_device
-from ..charts.sketch import sketch_memory
 from ..scenarios import bert
 from ..scenarios.bert import Settings, Step
 from ..scenarios.gradients import gradient_error, same_gradients, within
@@ -86,7 +87,7 @@ def bert_panel() -> Panel:
             return View(_REFUSED, "bad", [code], error=result.error)
         plain = reference(settings.reference)
         assert plain.trace is not None
-        chart = sketch_memory(result.trace, against=("plain peak", plain.trace.total_peak))
+        chart = draw_svg(memory_chart(result.trace, against=("plain peak", plain.trace.total_peak)))
         return View(*_verdict(settings, result, plain), [code + _table(result, plain), chart])
 
     return Panel("One step of a small BERT, your settings", _ROWS, run)

@@ -11,8 +11,9 @@ from autograd_clinic.diagnose.state import preserved
 from autograd_clinic.fit import fit_memory
 from autograd_clinic.memory import track_memory
 from autograd_clinic.memory.trace import Trace
+from autograd_clinic.render.memory import memory_chart
+from autograd_clinic.render.svg import draw_svg
 
-from ..charts.sketch import sketch_memory
 from .controls import Slider
 from .panel import Panel, Progress, View
 
@@ -46,7 +47,9 @@ def budget_panel(model: nn.Module, step: Callable[[], Tensor], optimizer: Optimi
         progress(0.8)
         plan.apply()
         try:
-            chart = sketch_memory(measure(), "Does the planned step fit?", against=("budget", budget))
+            chart = draw_svg(
+                memory_chart(measure(), "Does the planned step fit?", against=("budget", budget))
+            )
         finally:
             plan.undo()
         progress(1)

@@ -5,9 +5,10 @@ from typing import Any
 
 from autograd_clinic._text import size_text
 from autograd_clinic.render import markup
+from autograd_clinic.render.memory import memory_chart
+from autograd_clinic.render.svg import draw_svg
 
 from .._device import lesson_device
-from ..charts.sketch import sketch_memory
 from ..scenarios import gradnorm
 from ..scenarios.gradients import TOLERANCE, same_gradients
 from ..scenarios.gradnorm import METHODS, STEPS, Outcome, Problem, Settings
@@ -93,7 +94,7 @@ def gradnorm_panel() -> Panel:
             return View(_SECOND_BACKWARD, "bad", [code], error=str(error))
         verdict, tone = _verdict(outcome, given, plain_peak, graph_sizes[settings.checkpointed])
         title = f"What do {STEPS} steps leave behind?"
-        chart = sketch_memory(outcome.trace, title, against=("plain peak", plain_peak))
+        chart = draw_svg(memory_chart(outcome.trace, title, against=("plain peak", plain_peak)))
         return View(verdict, tone, [code + _table(outcome, given, alpha), chart])
 
     return Panel("Task norms, your way", _ROWS, run)

@@ -32,7 +32,7 @@ def test_every_setting_of_the_update_panel():
         size = settings["size"] * settings["steps"]
         words = {"right": f"one batch of {size},", "history": "every earlier graph"}
         assert words.get(expected, f"{2 * size} rows instead of {size}") in view.verdict, settings
-        assert not view.error and "It has a peak" in view.html()
+        assert not view.error and "It peaks at" in view.html()
     assert len(fates) == 432 and len(set(fates)) == 6
 
 

@@ -32,7 +32,7 @@ def test_every_setting_of_the_step_panel():
         if fates is None:
             assert "none of output has requires_grad" in view.error and "no_grad" in view.verdict, settings
             continue
-        assert not view.error and "It has a peak" in html
+        assert not view.error and "It peaks at" in html
         rows = {stage: html.split(f">{stage}</td>")[1].split("</tr>")[0] for stage in STAGES}
         assert all(row.endswith(f" {fates[stage]}</td>") for stage, row in rows.items()), settings
         assert (view.tone == "good") == (set(fates.values()) <= {"learns", "frozen"}), settings

@@ -31,7 +31,7 @@ def test_every_setting():
         assert view.tone == tone and words in view.verdict, (settings, view.verdict)
         assert "logits = " in html and ("context_fn" in view.error) == (words == "PyTorch refuses")
         if not view.error:
-            assert "It has a peak" in html and ("✗ 0 of" in html) == ("no gradient," in view.verdict)
+            assert "It peaks at" in html and ("✗ 0 of" in html) == ("no gradient," in view.verdict)
         if tone == "good":
             assert int(re.search(r"(\d+)%", view.verdict)[1]) < 85 and "2, 2, 2, 2" in html
     assert count == 96

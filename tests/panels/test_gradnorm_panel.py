@@ -23,7 +23,7 @@ def test_every_setting(panel):
             continue
         right = settings["method"] != "posted subtraction"
         memory = "outlive" if not settings["retain"] else "lives on" if settings["detach"] else "grows"
-        assert not view.error and "It has a peak" in html and "model's gradients" not in view.verdict
+        assert not view.error and "It peaks at" in html and "model's gradients" not in view.verdict
         assert ("norms are right" in view.verdict) == right and memory in view.verdict, (
             settings,
             view.verdict,

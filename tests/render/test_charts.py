@@ -2,6 +2,7 @@ import subprocess
 import sys
 import warnings
 from base64 import b64decode
+from html import escape
 from io import BytesIO
 from xml.etree import ElementTree
 
@@ -10,13 +11,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.text import Text
 from PIL import Image
 
 from autograd_clinic._text import size_text
-from autograd_clinic.render.memory import _thin
+from autograd_clinic.render.memory import _thin, memory_chart
+from autograd_clinic.render.png import Frame, draw_png
+from autograd_clinic.render.svg import draw_svg
 from helpers import kit, track_memory
-from helpers.charts.curves import points
-from helpers.charts.sketch import sketch_curves, sketch_memory
+from helpers.charts.curves import curves_chart, points
 
 
 def test_a_memory_chart_names_its_device_and_peak_and_shows_activations(device):
@@ -90,15 +93,67 @@ def shapes(html):
     return [[tuple(map(float, point.split(","))) for point in line] for line in lines], list(svg.itertext())
 
 
-def test_a_sketched_curve_is_to_scale_and_skips_what_is_not_finite():
-    (line,), texts = shapes(sketch_curves("<t>", "y", {"a&b": [0, 1, float("nan"), 4]}))
+def test_an_svg_curve_is_to_scale_and_skips_what_is_not_finite():
+    (line,), texts = shapes(draw_svg(curves_chart("<t>", "", {"y": {"a&b": [0, 1, float("nan"), 4]}})))
     (x0, y0), (x1, y1), (x2, y2) = line
     assert ((x2 - x0) / (x1 - x0), (y2 - y0) / (y1 - y0)) == pytest.approx((3, 4), rel=0.01)
     assert {"<t>", "a&b"} <= set(texts)
 
 
-def test_a_sketched_timeline_touches_a_line_at_its_own_peak():
+def test_an_svg_timeline_touches_a_line_at_its_own_peak():
     with track_memory() as trace:
         torch.ones(1000).exp()
-    (area, *_, mark), _ = shapes(sketch_memory(trace, against=("peak", trace.total_peak)))
+    (area, *_, mark), _ = shapes(draw_svg(memory_chart(trace, against=("peak", trace.total_peak))))
     assert min(y for _, y in area) == mark[0][1]
+
+
+def test_an_svg_says_what_it_cannot_draw():
+    assert "no finite value" in draw_svg(curves_chart("t", "", {"y": {"a": [float("nan")]}}))
+    with pytest.raises(ValueError, match="linear axes"):
+        draw_svg(curves_chart("t", "", {"y": {"a": [1, 2]}}, log=["y"]))
+
+
+def a_memory_chart():
+    model = kit.conv_chain(2)
+    with track_memory(model) as trace:
+        model(torch.randn(4, 3, 32, 32)).sum().backward()
+    return memory_chart(trace, "<memory>", against=("a & b", trace.total_peak // 2))
+
+
+def a_chart_of_curves():
+    return curves_chart("<curves>", "Toy data", {"loss": {"a & b": [3, 1, 2], "c": {1: 0.5, 4: 5}}})
+
+
+@pytest.mark.parametrize("describe", [a_memory_chart, a_chart_of_curves])
+def test_both_drawers_show_the_same_description(describe, monkeypatch):
+    chart, drawn, finish = describe(), {}, Frame.finish
+    (plot,) = chart.plots
+
+    def read_figure(frame, summary):
+        (axes,), (legend,) = frame.axes, frame.figure.legends
+        drawn["legend"] = [text.get_text() for text in legend.get_texts()]
+        drawn["texts"] = {text.get_text() for text in frame.figure.findobj(Text)}
+        drawn["shapes"] = [area.get_paths()[0].vertices for area in axes.collections]
+        drawn["shapes"] += [line.get_xydata() for line in axes.lines[: len(plot.lines)]]
+        return finish(frame, summary)
+
+    monkeypatch.setattr(Frame, "finish", read_figure)
+    png, html = draw_png(chart, legend_columns=3), draw_svg(chart)
+    paths, texts = shapes(html)
+    del paths[len(plot.areas) : len(plot.areas) + len(plot.spans)]
+
+    assert chart.summary in png.alt and f'alt="{escape(png.alt)}"' in html
+    assert drawn["legend"] == texts[-len(chart.legend) :] == chart.legend
+    words = {chart.title, chart.caption, plot.x.label, plot.y.label, *(mark.text for mark in plot.marks)}
+    assert words <= drawn["texts"] and words <= {text.strip("▾ ") for text in texts}
+
+    def extents(outlines):
+        """Each shape's corners, as shares of the box around them all."""
+        corners = np.array([[np.min(outline, 0), np.max(outline, 0)] for outline in outlines])
+        return (corners - corners.min((0, 1))) / np.ptp(corners, (0, 1))
+
+    described = [np.c_[np.r_[area.xs, area.xs], np.r_[area.lower, area.upper]] for area in plot.areas]
+    described += [np.c_[line.xs, line.ys] for line in plot.lines]
+    upright = [np.array(path) * (1, -1) for path in paths]
+    for outlines in drawn["shapes"], upright:
+        np.testing.assert_allclose(extents(outlines), extents(described), atol=0.005)

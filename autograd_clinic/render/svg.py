@@ -1,0 +1,140 @@
+"""Draws a chart small, directly as SVG: matplotlib would take most of a panel's 300 ms toggle."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from . import markup
+from .chart import GREY, INK, PALE_INK, Area, Axis, Chart, Line, Mark, alt_text
+
+_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _EDGE = 420, 56, 408, 48, 188, 8
+_Y_MARGIN = 0.06  # of the data's range, so that no line runs along the frame
+_DASHES = {"solid": "none", "dashed": "6 3", "dashdot": "8 3 2 3", "dotted": "2 3", "long": "10 3"}
+_CENTRED = 'text-anchor="middle"'
+_HALO = 'font-weight="bold" stroke="white" stroke-width="4" paint-order="stroke"'
+
+Limits = tuple[float, float]
+
+
+def draw_svg(chart: Chart) -> str:
+    """An HTML image of a chart of one plot. It leaves out what is too fine for its size: grids, markers, and
+    hatches other than stripes. Points that are not finite are skipped."""
+    plot = chart.plots[0]
+    if len(chart.plots) > 1 or plot.x.log or plot.y.log:
+        raise ValueError("draw_svg draws one plot with linear axes. Use draw_png for this chart.")
+    lines = [_finite(line) for line in plot.lines]
+    if plot.y.end is None and not any(len(line.xs) for line in lines):
+        return markup.box(chart.title, "There is no finite value to draw.")
+    x_limits = _limits(plot.x, [line.xs for line in lines], 0)
+    y_limits = _limits(plot.y, [line.ys for line in lines], _Y_MARGIN)
+    canvas = _Canvas(x_limits, y_limits)
+    canvas.text(_EDGE, 18, chart.title, 'font-size="14" font-weight="bold"')
+    canvas.text(_EDGE, 34, chart.caption, f'fill="{PALE_INK}"')
+    strokes = {area.name: canvas.area(area) for area in plot.areas}
+    for span in plot.spans:
+        canvas.path([span.start, span.start], y_limits, f'stroke="{GREY}" stroke-dasharray="1 3"')
+        label = span.label(canvas.x(1) - canvas.x(0))
+        canvas.text(canvas.x((span.start + span.end) / 2), _TOP + 9, label, f'{_CENTRED} fill="{PALE_INK}"')
+    strokes |= {line.name: canvas.line(line) for line in lines}
+    for mark in plot.marks:
+        canvas.mark(mark)
+    canvas.axes(plot.x, plot.y)
+    height = canvas.legend({name: strokes[name] for name in chart.legend})
+    svg = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
+        f'font-family="Arial,sans-serif" font-size="11.5" fill="{INK}">'
+        f'<rect width="100%" height="100%" fill="white"/>{"".join(canvas.parts)}</svg>'
+    )
+    return markup.image(svg.encode(), "image/svg+xml", alt_text(chart.title, chart.caption, chart.summary))
+
+
+def _finite(line: Line) -> Line:
+    keep = np.isfinite(line.ys)
+    return line._replace(xs=line.xs[keep], ys=line.ys[keep])
+
+
+def _limits(axis: Axis, values: Sequence[np.ndarray], margin: float) -> Limits:
+    low = 0 if axis.from_zero else np.concatenate(values).min()
+    high = axis.end
+    if high is None:
+        high = np.concatenate(values).max()
+        room = margin * (high - low)
+        high += room
+        if not axis.from_zero:
+            low -= room
+    return low, high if high > low else low + 1
+
+
+def _ticks(axis: Axis, limits: Limits) -> list[float]:
+    ticks = MaxNLocator(5, steps=[1, 2, 5, 10], integer=axis.whole).tick_values(*limits)
+    return [tick for tick in ticks if limits[0] <= tick <= limits[1]]
+
+
+class _Canvas:
+    """Collects SVG elements. `area` and `line` return the stroke that stands for them in the legend."""
+
+    def __init__(self, xs: Limits, ys: Limits) -> None:
+        self.xs, self.ys = xs, ys
+        self.parts: list[str] = []
+
+    def x(self, value: float) -> float:
+        return _LEFT + (_RIGHT - _LEFT) * (value - self.xs[0]) / (self.xs[1] - self.xs[0])
+
+    def y(self, value: float) -> float:
+        return _BOTTOM - (_BOTTOM - _TOP) * (value - self.ys[0]) / (self.ys[1] - self.ys[0])
+
+    def text(self, x: float, y: float, text: str, style: str = _CENTRED) -> None:
+        self.parts.append(f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(text)}</text>')
+
+    def path(self, xs: Iterable[float], ys: Iterable[float], style: str) -> None:
+        steps = " ".join(f"{self.x(x):.1f},{self.y(y):.1f}" for x, y in zip(xs, ys, strict=True))
+        self.parts.append(f'<polyline points="{steps}" {style}/>')
+
+    def area(self, area: Area) -> str:
+        paint = area.colour
+        if "/" in area.hatch:
+            name = f"stripes{len(self.parts)}"
+            paint = f"url(#{name})"
+            self.parts.append(
+                f'<pattern id="{name}" width="6" height="6" patternUnits="userSpaceOnUse" '
+                f'patternTransform="rotate(45)"><rect width="4.8" height="6" fill="{area.colour}"/></pattern>'
+            )
+        xs, upper, lower = area.xs.repeat(2)[1:], area.upper.repeat(2)[:-1], area.lower.repeat(2)[:-1]
+        self.path(np.r_[xs, xs[::-1]], np.r_[upper, lower[::-1]], f'fill="{paint}"')
+        return f'stroke="{paint}" stroke-width="10"'
+
+    def line(self, line: Line) -> str:
+        colour, width, dashes, *_ = line.style
+        stroke = f'stroke="{colour}" stroke-width="{1.2 * width:.1f}" stroke-dasharray="{_DASHES[dashes]}"'
+        self.path(line.xs, line.ys, f'fill="none" stroke-linejoin="round" {stroke}')
+        return stroke
+
+    def mark(self, mark: Mark) -> None:
+        x, y = self.x(mark.x), self.y(mark.y) - 3
+        if mark.text_side == "left":
+            self.text(x + 3, y, f"{mark.text} ▾", f'text-anchor="end" {_HALO}')
+        else:
+            self.text(x - 3, y, f"▾ {mark.text}", _HALO)
+
+    def axes(self, x: Axis, y: Axis) -> None:
+        self.parts.append(f'<path d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}" fill="none" stroke="{INK}"/>')
+        for value in _ticks(x, self.xs):
+            self.text(self.x(value), _BOTTOM + 15, f"{value:g}")
+        for value in _ticks(y, self.ys):
+            self.text(_LEFT - 5, self.y(value) + 4, f"{value:.4g}", 'text-anchor="end"')
+        self.text((_LEFT + _RIGHT) / 2, _BOTTOM + 32, x.label)
+        self.text(-(_TOP + _BOTTOM) / 2, 16, y.label, f'{_CENTRED} transform="rotate(-90)"')
+
+    def legend(self, strokes: dict[str, str]) -> int:
+        """Draws it in as many rows as it needs, and returns the height of the whole picture."""
+        x, y = float(_EDGE), _BOTTOM + 54
+        for name, stroke in strokes.items():
+            width = 36 + 6.2 * len(name)
+            if x > _EDGE and x + width > _WIDTH:
+                x, y = _EDGE, y + 17
+            self.parts.append(f'<path d="M{x:.0f} {y - 4}h20" {stroke}/>')
+            self.text(x + 25, y, name, "")
+            x += width
+        return y + 9
