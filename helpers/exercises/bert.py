@@ -58,10 +58,10 @@ def _require_training(model: BertClassifier) -> None:
         raise Wrong("BERT is in eval mode, where the library skips its checkpoints. Call `model.train()`.")
 
 
-def _figures(ours: _Step, plain: _Step) -> str:
+def _figures(answer: _Step, plain: _Step) -> str:
     return (
-        f"the peak on {device_text(lesson_device())} is {size_text(ours.peak)}, "
-        f"{ours.peak / plain.peak:.0%} of the plain step's {size_text(plain.peak)}"
+        f"the peak on {device_text(lesson_device())} is {size_text(answer.peak)}, "
+        f"{answer.peak / plain.peak:.0%} of the plain step's {size_text(plain.peak)}"
     )
 
 
@@ -74,15 +74,15 @@ def check_reentrant_bert(forward: Callable[..., Tensor]) -> str:
     model.bert.encoder.register_forward_pre_hook(lambda *_: recording.append(torch.is_grad_enabled()))
     lookups: list[None] = []
     model.bert.get_input_embeddings().register_forward_pre_hook(lambda *_: lookups.append(None))
-    ours = _step(model, forward, plain)
-    if any(value is not None for name, value in ours.gradients.items() if name.startswith("bert.encoder")):
+    answer = _step(model, forward, plain)
+    if any(value is not None for name, value in answer.gradients.items() if name.startswith("bert.encoder")):
         advice = "Its result has to stay in the graph: do not detach it."
     else:
         advice = (
             "A reentrant checkpoint needs an argument that requires a gradient (one that the function merely "
             "refers to does not count), and it has to return a tensor or a tuple, not a `ModelOutput`."
         )
-    require_gradients(ours.gradients, plain.gradients, if_missing=advice, if_wrong=_BAD_REPLAY)
+    require_gradients(answer.gradients, plain.gradients, if_missing=advice, if_wrong=_BAD_REPLAY)
     if recording != [False, True]:  # a reentrant checkpoint records only its replay
         raise Wrong("The gradients are right, but BERT's layers are not inside one reentrant checkpoint.")
     if len(lookups) > 1:
@@ -90,7 +90,7 @@ def check_reentrant_bert(forward: Callable[..., Tensor]) -> str:
             "That works, but the words are still looked up inside the checkpoint. Pass their vectors."
         )
     return (
-        f"The gradients equal the plain model's. As one segment holds every layer, {_figures(ours, plain)}."
+        f"The gradients equal the plain model's. As one segment holds every layer, {_figures(answer, plain)}."
     )
 
 
@@ -104,18 +104,18 @@ def check_adapter_training(set_up: SetUp) -> str:
     if any(parameter.requires_grad for parameter in frozen):
         raise Wrong("Some of BERT's own weights are trainable now. Only the adapters and the head may learn.")
     _require_training(model)
-    ours = _step(model, plain=plain)
+    answer = _step(model, plain=plain)
     advice = (
         "Leave the adapters trainable. And the embeddings are frozen, so reentrant checkpoints cut off "
         "every layer unless the library's hook is in place."
     )
-    require_gradients(ours.gradients, plain.gradients, if_missing=advice, if_wrong=_BAD_REPLAY)
-    if ours.peak > 0.5 * plain.peak:
+    require_gradients(answer.gradients, plain.gradients, if_missing=advice, if_wrong=_BAD_REPLAY)
+    if answer.peak > 0.5 * plain.peak:
         raise Wrong(
-            f"The gradients are right, but {_figures(ours, plain)}. The target is 50%. "
+            f"The gradients are right, but {_figures(answer, plain)}. The target is 50%. "
             "Checkpoint every layer."
         )
-    return f"The adapters get the plain model's gradients, and {_figures(ours, plain)}."
+    return f"The adapters get the plain model's gradients, and {_figures(answer, plain)}."
 
 
 @check
@@ -129,19 +129,19 @@ def check_three_layers(set_up: SetUp) -> str:
     target = 1.1 * _step(best).peak
     set_up(model)
     _require_training(model)
-    ours = _step(model, plain=plain)
-    require_gradients(ours.gradients, plain.gradients, if_missing="Freeze nothing.", if_wrong=_BAD_REPLAY)
-    replayed = sum(runs > 1 for runs in ours.runs)
+    answer = _step(model, plain=plain)
+    require_gradients(answer.gradients, plain.gradients, if_missing="Freeze nothing.", if_wrong=_BAD_REPLAY)
+    replayed = sum(runs > 1 for runs in answer.runs)
     if replayed > 3:
         raise Wrong(f"{replayed} layers are replayed, and only three may be. Turn the others' flags off.")
-    if ours.peak > target:
+    if answer.peak > target:
         advice = (
             f"You checkpoint {replayed} of the three layers that you may."
             if replayed < 3
             else "While a layer is replayed, every plain layer before it still holds its activations."
         )
         raise Wrong(
-            f"The gradients are right, but {_figures(ours, plain)}. "
+            f"The gradients are right, but {_figures(answer, plain)}. "
             f"The target is {target / plain.peak:.0%}. {advice}"
         )
-    return f"With {replayed} layers replayed, the gradients are right and {_figures(ours, plain)}."
+    return f"With {replayed} layers replayed, the gradients are right and {_figures(answer, plain)}."

@@ -62,18 +62,19 @@ def accumulation_panel() -> Panel:
 
     def run(**values: Any) -> View:
         settings = Settings(**values)
-        ours, right = accumulation.second_update(settings, device), large(settings.batch_size)
-        if ours.error is not None:
-            return _failure(ours.error, settings)
-        assert ours.trace is not None and right.trace is not None
-        error = gradient_error(ours.gradients, right.gradients)
-        peak, large_peak = ours.trace.total_peak, right.trace.total_peak
+        outcome, right = accumulation.second_update(settings, device), large(settings.batch_size)
+        if outcome.error is not None:
+            return _failure(outcome.error, settings)
+        assert outcome.trace is not None and right.trace is not None
+        error = gradient_error(outcome.gradients, right.gradients)
+        peak, large_peak = outcome.trace.total_peak, right.trace.total_peak
         if error > _ROUNDING:
             verdict = (
-                f"No error, but the second gradient is off by {error:.0%}: its loss covers {ours.rows} rows "
-                f"instead of {settings.batch_size}, because the old ones are still in `outputs`."
+                f"No error, but the second gradient is off by {error:.0%}: its loss covers "
+                f"{outcome.rows} rows instead of {settings.batch_size}, "
+                "because the old ones are still in `outputs`."
             )
-        elif ours.holds_history:
+        elif outcome.holds_history:
             verdict = f"The gradient is right, but {_HISTORY}."
         else:
             waits = settings.method == "concatenate" and settings.steps > 1 and not settings.checkpointing
@@ -84,13 +85,13 @@ def accumulation_panel() -> Panel:
             )
         rows = [
             ("", "your settings", "one large batch"),
-            ("rows in the last loss", ours.rows, right.rows),
+            ("rows in the last loss", outcome.rows, right.rows),
             ("peak memory", size_text(peak), size_text(large_peak)),
             ("gradient error", f"{error:.1e}", "reference"),
         ]
         title = "What do two updates need?"
-        chart = draw_svg(memory_chart(ours.trace, title, against=("large batch", large_peak)))
-        tone: markup.Tone = "bad" if error > _ROUNDING or ours.holds_history else "good"
+        chart = draw_svg(memory_chart(outcome.trace, title, against=("large batch", large_peak)))
+        tone: markup.Tone = "bad" if error > _ROUNDING or outcome.holds_history else "good"
         return View(verdict, tone, [markup.code(settings.source()) + markup.table(rows), chart])
 
     # More steps would take a toggle past 300 ms.

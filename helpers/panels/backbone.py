@@ -120,8 +120,8 @@ def training_panel(data: Cifar10) -> Panel:
         curves = {"plain, nothing frozen": plain[steps]} | {name: run[:steps] for name, run in runs.items()}
         window = max(1, steps // 5)
         chart = plot_curves("Do your settings learn?", {"training loss": curves}, data=data, smooth=window)
-        ours, theirs = (sum(run[-window:]) / window for run in (losses, plain[steps]))
-        verdict = f"After {steps} steps the loss is {ours:.2f}; plain training reaches {theirs:.2f}."
+        loss, plain_loss = (sum(run[-window:]) / window for run in (losses, plain[steps]))
+        verdict = f"After {steps} steps the loss is {loss:.2f}; plain training reaches {plain_loss:.2f}."
         return View(verdict, "neutral", [code + chart.html()])
 
     rows = _ROWS | {"Steps": [Slider("steps", (5, 25, 50, 100, 200, 400), 100)]}

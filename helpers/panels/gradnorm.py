@@ -33,8 +33,8 @@ _SECOND_BACKWARD = (
 
 
 def _verdict(outcome: Outcome, given: Problem, plain_peak: int, graph_size: int) -> tuple[str, markup.Tone]:
-    assert outcome.pulls is not None
-    error = float((outcome.pulls / given.pulls - 1).abs().max())
+    assert outcome.weighted_norms is not None
+    error = float((outcome.weighted_norms / given.weighted_norms - 1).abs().max())
     right = error < 10 * TOLERANCE  # a subtraction magnifies rounding
     sound = same_gradients(outcome.gradients, given.gradients)
     answer = "The norms are right" if right else f"The norms are wrong by up to {error:.0%}"
@@ -53,13 +53,13 @@ def _verdict(outcome: Outcome, given: Problem, plain_peak: int, graph_size: int)
 
 
 def _table(outcome: Outcome, given: Problem, alpha: float) -> str:
-    assert outcome.pulls is not None
-    targets = gradnorm.targets_for(outcome.pulls, given.ratios, alpha)
+    assert outcome.weighted_norms is not None
+    targets = gradnorm.targets_for(outcome.weighted_norms, given.ratios, alpha)
     rows = [("task", "w", "L / L₀", "G", "true G", "target", "G should")]
-    columns = (given.weights, given.ratios, outcome.pulls, given.pulls, targets)
+    columns = (given.weights, given.ratios, outcome.weighted_norms, given.weighted_norms, targets)
     for task, row in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
-        w, ratio, pull, true, target = (f"{value:.2f}" for value in row)
-        rows.append((str(task), w, ratio, pull, true, target, "↑ rise" if row[2] < row[4] else "↓ fall"))
+        w, ratio, norm, true, target = (f"{value:.2f}" for value in row)
+        rows.append((str(task), w, ratio, norm, true, target, "↑ rise" if row[2] < row[4] else "↓ fall"))
     return markup.table(rows, f"What GradNorm makes of it, with alpha = {alpha:g}")
 
 

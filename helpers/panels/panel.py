@@ -13,8 +13,8 @@ from autograd_clinic._text import shorten
 from autograd_clinic.render import markup
 from autograd_clinic.render.graph import Graph
 
+from .cell_lock import CELL_LOCK, lock_while_cells_run
 from .controls import Control, read
-from .turns import TURN, take_turns_with_cells
 
 Progress = Callable[[float], None]
 
@@ -89,7 +89,7 @@ class Panel:
 
     def _update(self, _: object = None) -> None:
         gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
-        with TURN, torch.random.fork_rng(gpus), torch.enable_grad():
+        with CELL_LOCK, torch.random.fork_rng(gpus), torch.enable_grad():
             settings = {name: read(self._controls[name], widget) for name, widget in self._inputs.items()}
             if self._button is not None:
                 self._button.disabled = True
@@ -140,5 +140,5 @@ class Panel:
             bundle = {"text/html": self._picture(), "text/plain": repr(self)}
             display(bundle, raw=True, metadata={"clinic_panel": True})
         else:
-            take_turns_with_cells()
+            lock_while_cells_run()
             display(self._widget)

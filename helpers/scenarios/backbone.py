@@ -108,11 +108,11 @@ def statuses(found: Gradients, reference: Gradients) -> dict[str, Status]:
     """What happens to each part of the model, judged by its gradients."""
     result: dict[str, Status] = {}
     for part, path in PARTS.items():
-        ours, right = within(path, found), within(path, reference)
-        if all(value is None for value in ours.values()):
+        own, right = within(path, found), within(path, reference)
+        if all(value is None for value in own.values()):
             result[part] = "frozen" if all(value is None for value in right.values()) else "no gradient"
         else:
-            result[part] = "learns" if same_gradients(ours, right) else "partial gradient"
+            result[part] = "learns" if same_gradients(own, right) else "partial gradient"
     return result
 
 

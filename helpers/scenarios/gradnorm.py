@@ -69,14 +69,14 @@ class Problem:
     targets: list[Tensor]
     weights: Tensor
     ratios: Tensor  # each loss over its initial value
-    pulls: Tensor  # w[i] * norm(dL[i]/dW)
+    weighted_norms: Tensor  # w[i] * norm(dL[i]/dW)
     gradients: Gradients
 
 
 @dataclass(frozen=True)
 class Outcome:
     trace: Trace
-    pulls: Tensor | None
+    weighted_norms: Tensor | None
     gradients: Gradients
 
     @property
@@ -97,11 +97,13 @@ def problem(tasks: int, device: torch.device) -> Problem:
         optimizer.step()
     weights, shared = torch.linspace(0.5, 1.5, tasks, device=device), model.shared.weight
     losses = torch.stack(model.losses(x, targets))
-    pulls = [torch.autograd.grad(loss, shared, retain_graph=True)[0].norm() for loss in weights * losses]
+    weighted_norms = [
+        torch.autograd.grad(loss, shared, retain_graph=True)[0].norm() for loss in weights * losses
+    ]
     model.zero_grad()
     (weights @ losses).backward()
     return Problem(
-        model, x, targets, weights, losses.detach() / initial, torch.stack(pulls), gradients(model)
+        model, x, targets, weights, losses.detach() / initial, torch.stack(weighted_norms), gradients(model)
     )
 
 
@@ -138,6 +140,6 @@ def run(settings: Settings, given: Problem) -> Outcome:
     return Outcome(trace, names.get("G"), gradients(model))
 
 
-def targets_for(pulls: Tensor, ratios: Tensor, alpha: float) -> Tensor:
-    """The size that GradNorm wants each task's pull to have."""
-    return pulls.mean() * (ratios / ratios.mean()) ** alpha
+def targets_for(weighted_norms: Tensor, ratios: Tensor, alpha: float) -> Tensor:
+    """The size that GradNorm wants each task's weighted gradient norm to have."""
+    return weighted_norms.mean() * (ratios / ratios.mean()) ** alpha

@@ -5,7 +5,7 @@ import pytest
 import torch
 from panel_driver import choose, every_setting
 
-from helpers.panels import turns
+from helpers.panels import cell_lock
 from helpers.panels.controls import Choice, Slider, Toggle
 from helpers.panels.panel import Panel, View
 
@@ -66,13 +66,13 @@ def test_a_button_waits_for_its_click_and_survives_an_interrupt():
 def test_a_callback_on_another_thread_waits_for_the_running_cell():
     panel = Panel("", ROWS, echo)
     click = threading.Thread(target=choose, args=[panel], kwargs={"on": True})
-    turns._cell_starts()
+    cell_lock._cell_starts()
     try:
         click.start()
         click.join(0.2)
         assert "('on', False)" in panel._view.verdict
     finally:
-        turns._cell_ends()
+        cell_lock._cell_ends()
     click.join()
     assert "('on', True)" in panel._view.verdict
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from autograd_clinic.observe.graph import read_graph
 from autograd_clinic.render.graph import draw_graph
-from autograd_clinic.render.graph.wiring import arrows
+from autograd_clinic.render.graph.edges import edges
 from helpers.models import Encoder, PyramidNet, sentiment_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
@@ -98,7 +98,7 @@ def test_a_small_graph_shows_operations():
 
 def test_arrows_are_those_of_next_functions():
     nodes = read_graph(PyramidNet()(torch.randn(1, 3, 8, 8)).sum()).nodes
-    drawn = {(nodes[tail].source, nodes[head].source) for tail, head in arrows(nodes)}
+    drawn = {(nodes[tail].source, nodes[head].source) for tail, head in edges(nodes)}
     assert drawn == {(fn, node.source) for node in nodes for fn, _ in node.source.next_functions if fn}
 
 

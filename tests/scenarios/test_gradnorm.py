@@ -269,5 +269,5 @@ def test_the_panels_methods_against_separate_forward_passes(method, device):
     true = [
         grad(model.losses(given.x, given.targets)[task], model.shared.weight)[0].norm() for task in range(3)
     ]
-    right = torch.allclose(outcome.pulls, given.weights * torch.stack(true), rtol=1e-3)
+    right = torch.allclose(outcome.weighted_norms, given.weights * torch.stack(true), rtol=1e-3)
     assert right == (method != "posted subtraction") and same_gradients(outcome.gradients, given.gradients)

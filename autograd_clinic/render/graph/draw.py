@@ -5,13 +5,14 @@ from typing import Literal
 
 from torch import Tensor, nn
 
+from ..._text import count_text
+from .analysis import GraphAnalysis
 from .graph import Graph
 from .modules import draw_modules
 from .operations import draw_operations
-from .page import render
-from .parts import split_into_parts
-from .picture import Kind, count_text
-from .survey import Survey
+from .parameter_groups import group_parameters
+from .picture import Kind
+from .svg_document import draw_picture
 
 _FEW_OPERATIONS, _FEW_LEAVES = 25, 12
 _MAX_BOXES = {"operations": 400, "modules": 80}
@@ -35,26 +36,26 @@ def draw_graph(
     """
     names = {} if names is None else names
     _check_arguments(loss, model, names, detail)
-    survey = Survey(loss, model, names, _check_reached(reached, model, names))
+    analysis = GraphAnalysis(loss, model, names, _check_reached(reached, model, names))
     if detail == "auto":
-        small = len(survey.operations) <= _FEW_OPERATIONS and len(survey.parameters) <= _FEW_LEAVES
-        detail = "operations" if small and len(survey.leaves) <= 2 * _FEW_LEAVES else "modules"
+        small = len(analysis.operations) <= _FEW_OPERATIONS and len(analysis.parameters) <= _FEW_LEAVES
+        detail = "operations" if small and len(analysis.leaves) <= 2 * _FEW_LEAVES else "modules"
     if detail == "operations":
         _check_size(
-            len(survey.operations) + len(survey.leaves), detail, 'Pass detail="modules" for a summary'
+            len(analysis.operations) + len(analysis.leaves), detail, 'Pass detail="modules" for a summary'
         )
-        picture = draw_operations(survey)
+        picture = draw_operations(analysis)
     else:
-        picture = draw_modules(survey)
+        picture = draw_modules(analysis)
         _check_size(len(picture.boxes), detail, "Pass one part of the model, such as model.encoder")
-    saved = survey.saved()
+    saved = analysis.saved()
     dropped = sum(item.dropped for item in saved)
     kept = len(saved) - dropped
-    note = "Backward has run and freed saved tensors." if survey.freed else ""
-    description = "\n".join(filter(None, [*_describe(survey, kept, dropped), note]))
-    panel = render(picture, None if title is None else str(title), note, description)
-    cut_off, frozen, unsure = map(survey.named, (Kind.CUT_OFF, Kind.FROZEN, Kind.UNSURE))
-    return Graph((panel,), cut_off, frozen, unsure, kept, dropped, detail)
+    note = "Backward has run and freed saved tensors." if analysis.freed else ""
+    description = "\n".join(filter(None, [*_describe(analysis, kept, dropped), note]))
+    drawn = draw_picture(picture, None if title is None else str(title), note, description)
+    cut_off, frozen, unsure = map(analysis.named, (Kind.CUT_OFF, Kind.FROZEN, Kind.UNSURE))
+    return Graph((drawn,), cut_off, frozen, unsure, kept, dropped, detail)
 
 
 def _check_arguments(loss: object, model: object, names: object, detail: object) -> None:
@@ -97,15 +98,15 @@ def _check_size(boxes: int, detail: str, advice: str) -> None:
         )
 
 
-def _describe(survey: Survey, kept: int, dropped: int) -> list[str]:
+def _describe(analysis: GraphAnalysis, kept: int, dropped: int) -> list[str]:
     lines = [
-        f"{count_text(len(survey.operations), 'operation')}, "
-        f"{count_text(len(survey.regions), 'checkpoint')}; "
+        f"{count_text(len(analysis.operations), 'operation')}, "
+        f"{count_text(len(analysis.regions), 'checkpoint')}; "
         f"{count_text(kept, 'saved tensor')} kept, {dropped:,} dropped."
-        if survey.nodes
+        if analysis.nodes
         else "The tensor has no graph: it does not require grad."
     ]
-    parts = split_into_parts(survey.parameters)
+    groups = group_parameters(analysis.parameters)
     for kind, heading in (
         (Kind.PARAMETER, "Reached"),
         (Kind.CUT_OFF, "Cut off"),
@@ -113,14 +114,14 @@ def _describe(survey: Survey, kept: int, dropped: int) -> list[str]:
         (Kind.FROZEN, "Frozen"),
     ):
         listed = []
-        for part in parts:
+        for group in groups:
             listed += (
-                [part.name]
-                if part.kinds == {kind}
-                else [leaf.name for leaf in part.leaves if leaf.kind is kind]
+                [group.name]
+                if group.kinds == {kind}
+                else [leaf.name for leaf in group.leaves if leaf.kind is kind]
             )
         if listed:
             more = f" and {len(listed) - 8:,} more" if len(listed) > 8 else ""
-            count = count_text(len(survey.named(kind)), "parameter")
+            count = count_text(len(analysis.named(kind)), "parameter")
             lines.append(f"{heading} ({count}): {', '.join(listed[:8])}{more}.")
     return lines

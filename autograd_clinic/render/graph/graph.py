@@ -2,39 +2,39 @@
 
 from dataclasses import dataclass, replace
 
-from .page import Panel, compose
+from .svg_document import DrawnGraph, svg_document
 
 
 @dataclass(repr=False, eq=False)
 class Figure:
     """One or more graphs in a row. A notebook shows the picture, and a terminal the text."""
 
-    _panels: tuple[Panel, ...]
+    _graphs: tuple[DrawnGraph, ...]
 
     @property
     def svg(self) -> str:
         """The picture, as a standalone SVG document."""
-        return compose(self._panels)
+        return svg_document(self._graphs)
 
     def beside(self, *others: "Figure", titles: list[str] | tuple[str, ...] | None = None) -> "Figure":
         """These graphs side by side, at one scale and with one legend. `titles` replaces their own."""
         if not all(isinstance(other, Figure) for other in others):
             raise TypeError("beside() takes graphs: pass what draw_graph returned.")
-        panels = [panel for figure in (self, *others) for panel in figure._panels]
+        graphs = [graph for figure in (self, *others) for graph in figure._graphs]
         if titles is not None:
-            if isinstance(titles, str) or len(titles) != len(panels):
+            if isinstance(titles, str) or len(titles) != len(graphs):
                 raise ValueError(
-                    f"titles must be a list with one title for each of the {len(panels)} graphs."
+                    f"titles must be a list with one title for each of the {len(graphs)} graphs."
                 )
-            panels = [replace(panel, title=str(title)) for panel, title in zip(panels, titles, strict=True)]
-        return Figure(tuple(panels))
+            graphs = [replace(graph, title=str(title)) for graph, title in zip(graphs, titles, strict=True)]
+        return Figure(tuple(graphs))
 
     def _repr_svg_(self) -> str:
         return self.svg
 
     def __repr__(self) -> str:
         return "\n\n".join(
-            f"{panel.title or 'Autograd graph'}\n{panel.description}" for panel in self._panels
+            f"{graph.title or 'Autograd graph'}\n{graph.description}" for graph in self._graphs
         )
 
 

@@ -5,46 +5,46 @@ from itertools import pairwise
 from torch.nn.parameter import is_lazy
 
 from ..._torch.autograd import Saved
+from .analysis import GraphAnalysis, Leaf
+from .edges import edges
 from .picture import Box, Frame, Kind, Picture, Tag, shape_text
-from .survey import Leaf, Survey
-from .wiring import arrows
 
 _STATES = {Kind.CUT_OFF: "cut off", Kind.FROZEN: "frozen", Kind.UNSURE: "may be inside"}
 _MAX_TAGS = 4
 
 
-def draw_operations(survey: Survey) -> Picture:
+def draw_operations(analysis: GraphAnalysis) -> Picture:
     picture = Picture()
-    inputs_first = sorted(survey.leaves.values(), key=lambda leaf: leaf.is_parameter)
+    inputs_first = sorted(analysis.leaves.values(), key=lambda leaf: leaf.is_parameter)
     leaves = {leaf: picture.add(leaf_box(leaf)) for leaf in inputs_first}
     boxes = {leaf.position: box for leaf, box in leaves.items() if leaf.position is not None}
-    for index in survey.operations:
-        node = survey.nodes[index]
-        name = survey.results.get(node.source) if node.source is not survey.loss.grad_fn else None
+    for index in analysis.operations:
+        node = analysis.nodes[index]
+        name = analysis.results.get(node.source) if node.source is not analysis.loss.grad_fn else None
         note = "" if name is None else f"makes {name}"
-        boxes[index] = picture.add(Box(Kind.OPERATION, node.name, note, _tags(survey, node.saved)))
-    for tail, head in arrows(survey.nodes):
+        boxes[index] = picture.add(Box(Kind.OPERATION, node.name, note, _tags(analysis, node.saved)))
+    for tail, head in edges(analysis.nodes):
         picture.connect(boxes[tail], boxes[head])
-    if id(survey.loss) not in survey.leaves:
-        loss = picture.add(loss_box(survey))
-        if survey.nodes:
-            picture.connect(boxes[len(survey.nodes) - 1], loss)
+    if id(analysis.loss) not in analysis.leaves:
+        loss = picture.add(loss_box(analysis))
+        if analysis.nodes:
+            picture.connect(boxes[len(analysis.nodes) - 1], loss)
 
-    for index, used in survey.uses.items():
+    for index, used in analysis.uses.items():
         for leaf in used:
             if leaf.kind is Kind.FROZEN:
                 picture.connect(leaves[leaf], boxes[index], "value")
     for leaf, box in leaves.items():
         if not leaf.is_parameter and not leaf.tensor.requires_grad:
-            for index in survey.readers(leaf):
+            for index in analysis.readers(leaf):
                 picture.connect(box, boxes[index], "value")
 
     framed: set[Box] = set()
-    for region, members in survey.regions.items():
+    for region, members in analysis.regions.items():
         inner = [boxes[index] for index in members]
         if region.reentrant:
-            inner[0].tags = _tags(survey, region.inputs)
-            hidden = [leaf for leaf in survey.inside(region) if leaf.kind is not Kind.CUT_OFF]
+            inner[0].tags = _tags(analysis, region.inputs)
+            hidden = [leaf for leaf in analysis.inside(region) if leaf.kind is not Kind.CUT_OFF]
             for leaf in hidden:
                 picture.connect(leaves[leaf], inner[0], "value" if leaf.kind is Kind.FROZEN else "gradient")
             inner += [leaves[leaf] for leaf in hidden if leaf.position is None and leaves[leaf] not in framed]
@@ -71,9 +71,9 @@ def leaf_box(leaf: Leaf) -> Box:
     return Box(leaf.kind, leaf.name, " · ".join(filter(None, [shape, state])))
 
 
-def loss_box(survey: Survey) -> Box:
-    name = survey.names.get(id(survey.loss), "loss" if survey.loss.numel() == 1 else "output")
-    return Box(Kind.LOSS, name, "" if survey.nodes else "has no graph: backward() would fail")
+def loss_box(analysis: GraphAnalysis) -> Box:
+    name = analysis.names.get(id(analysis.loss), "loss" if analysis.loss.numel() == 1 else "output")
+    return Box(Kind.LOSS, name, "" if analysis.nodes else "has no graph: backward() would fail")
 
 
 def count_tags(saved: list[Saved], noun: str = "") -> list[Tag]:
@@ -87,12 +87,12 @@ def count_tags(saved: list[Saved], noun: str = "") -> list[Tag]:
     ]
 
 
-def _tags(survey: Survey, saved: list[Saved]) -> list[Tag]:
+def _tags(analysis: GraphAnalysis, saved: list[Saved]) -> list[Tag]:
     if len(saved) > _MAX_TAGS:
         return count_tags(saved, "tensor")
     tags = []
     for item in saved:
         kind, verb = (Kind.DROPPED, "drops") if item.dropped else (Kind.KEPT, "keeps")
-        name = survey.names.get(id(item.tensor), "" if item.slot == "tensors" else item.slot)
+        name = analysis.names.get(id(item.tensor), "" if item.slot == "tensors" else item.slot)
         tags.append(Tag(kind, " ".join(filter(None, [verb, name, shape_text(item.shape)]))))
     return tags

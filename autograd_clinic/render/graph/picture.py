@@ -73,7 +73,3 @@ class Picture:
 
 def shape_text(shape: Sequence[int] | None) -> str:
     return "" if shape is None else "×".join(map(str, shape)) or "scalar"
-
-
-def count_text(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from . import shapes
+from . import svg_shapes
 from .layout import Arrow, lay_out
 from .picture import Kind, Picture
 
@@ -14,7 +14,7 @@ _EXPLAINED = [kind for kind in Kind if kind not in (Kind.OPERATION, Kind.INPUT, 
 
 
 @dataclass(frozen=True)
-class Panel:
+class DrawnGraph:
     """One finished picture."""
 
     body: str
@@ -27,11 +27,11 @@ class Panel:
     description: str
 
 
-def render(picture: Picture, title: str | None, note: str, description: str) -> Panel:
-    sizes = {box: shapes.box_size(box, picture.is_summary) for box in picture.boxes}
+def draw_picture(picture: Picture, title: str | None, note: str, description: str) -> DrawnGraph:
+    sizes = {box: svg_shapes.box_size(box, picture.is_summary) for box in picture.boxes}
     for frame in picture.frames:
         width, height = sizes[frame.boxes[0]]
-        sizes[frame.boxes[0]] = max(width, shapes.frame_width(frame)), height
+        sizes[frame.boxes[0]] = max(width, svg_shapes.frame_width(frame)), height
     if picture.is_summary and len(sizes) > 1:
         widest = max(_SUMMARY_BOX_WIDTH, *(width for width, _ in sizes.values()))
         layout = lay_out(
@@ -45,45 +45,48 @@ def render(picture: Picture, title: str | None, note: str, description: str) -> 
         inner = {head for tail, head in picture.arrows if tail.kind is Kind.OPERATION}
         layout = lay_out(picture, sizes, {pair for pair in picture.arrows if pair[0] in inner})
     body = [
-        *(shapes.rectangle(Kind.REGION, place) for place in layout.frames.values()),
-        *map(shapes.draw_arrow, layout.arrows),
-        *(shapes.draw_box(box, place, picture.is_summary) for box, place in layout.boxes.items()),
-        *(shapes.draw_frame_heading(frame, place) for frame, place in layout.frames.items()),
+        *(svg_shapes.rectangle(Kind.REGION, place) for place in layout.frames.values()),
+        *map(svg_shapes.draw_arrow, layout.arrows),
+        *(svg_shapes.draw_box(box, place, picture.is_summary) for box, place in layout.boxes.items()),
+        *(svg_shapes.draw_frame_heading(frame, place) for frame, place in layout.frames.items()),
     ]
     kinds, dotted = frozenset(picture.kinds()), "value" in picture.arrows.values()
-    return Panel("\n".join(body), layout.width, layout.height, kinds, dotted, title, note, description)
+    return DrawnGraph("\n".join(body), layout.width, layout.height, kinds, dotted, title, note, description)
 
 
-def compose(panels: Sequence[Panel]) -> str:
+def svg_document(graphs: Sequence[DrawnGraph]) -> str:
     """A standalone SVG document."""
-    widths = [max(panel.width, _MIN_WIDTH if len(panels) == 1 else 200) for panel in panels]
-    titles = [_wrap(panel.title or "", width, 13) for panel, width in zip(panels, widths, strict=True)]
-    notes = [_wrap(panel.note, width, 11) for panel, width in zip(panels, widths, strict=True)]
+    widths = [max(graph.width, _MIN_WIDTH if len(graphs) == 1 else 200) for graph in graphs]
+    titles = [_wrap(graph.title or "", width, 13) for graph, width in zip(graphs, widths, strict=True)]
+    notes = [_wrap(graph.note, width, 11) for graph, width in zip(graphs, widths, strict=True)]
     top = _MARGIN + 6 + _ROW * max(map(len, titles))
-    bottom = top + max(panel.height + 15 * len(note) for panel, note in zip(panels, notes, strict=True)) + 12
+    bottom = top + max(graph.height + 15 * len(note) for graph, note in zip(graphs, notes, strict=True)) + 12
     drawn: list[str] = []
     x = float(_MARGIN)
-    for panel, width, title, note in zip(panels, widths, titles, notes, strict=True):
+    for graph, width, title, note in zip(graphs, widths, titles, notes, strict=True):
         if drawn:
             drawn.append(f'<path d="M{x - _GAP / 2:.1f} {_MARGIN}V{bottom:.1f}" stroke="#DDDDDD"/>')
         drawn += [
-            shapes.text(x, _MARGIN + 11 + _ROW * row, line, 13, bold=True) for row, line in enumerate(title)
+            svg_shapes.text(x, _MARGIN + 11 + _ROW * row, line, 13, bold=True)
+            for row, line in enumerate(title)
         ]
-        drawn.append(f'<g transform="translate({x + (width - panel.width) / 2:.1f} {top})">{panel.body}</g>')
-        drawn += [shapes.text(x, top + panel.height + 17 + 15 * row, line) for row, line in enumerate(note)]
+        drawn.append(f'<g transform="translate({x + (width - graph.width) / 2:.1f} {top})">{graph.body}</g>')
+        drawn += [
+            svg_shapes.text(x, top + graph.height + 17 + 15 * row, line) for row, line in enumerate(note)
+        ]
         x += width + _GAP
     width = round(x - _GAP + _MARGIN)
-    legend, height = _legend(panels, bottom, width)
-    name = " | ".join(panel.title or "Autograd graph" for panel in panels)
+    legend, height = _legend(graphs, bottom, width)
+    name = " | ".join(graph.title or "Autograd graph" for graph in graphs)
     description = " ".join(
-        f"{panel.title}: {panel.description}" if panel.title else panel.description for panel in panels
+        f"{graph.title}: {graph.description}" if graph.title else graph.description for graph in graphs
     )
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
             f'viewBox="0 0 {width} {height}" role="img" font-family="Helvetica, Arial, sans-serif" '
             'style="max-width:100%;height:auto">',
-            f"<title>{shapes.plain(name)}</title><desc>{shapes.plain(description)}</desc>",
+            f"<title>{svg_shapes.xml_text(name)}</title><desc>{svg_shapes.xml_text(description)}</desc>",
             f'<rect width="{width}" height="{height}" fill="#FFFFFF"/>',
             *drawn,
             f'<g class="legend">{legend}</g></svg>',
@@ -93,7 +96,7 @@ def compose(panels: Sequence[Panel]) -> str:
 
 def _wrap(words: str, width: float, size: int) -> list[str]:
     def fits(line: str) -> bool:
-        return shapes.text_width(line, size, bold=size > 11) <= width
+        return svg_shapes.text_width(line, size, bold=size > 11) <= width
 
     lines: list[str] = []
     for word in words.split():
@@ -105,24 +108,24 @@ def _wrap(words: str, width: float, size: int) -> list[str]:
     return lines
 
 
-def _legend(panels: Sequence[Panel], top: float, width: int) -> tuple[str, int]:
-    """The key to the looks that these panels use, and the height of the page down to its end."""
+def _legend(graphs: Sequence[DrawnGraph], top: float, width: int) -> tuple[str, int]:
+    """The key to the looks that these graphs use, and the height of the page down to its end."""
     entries: list[tuple[Kind | None, str]] = [
-        (kind, kind.value) for kind in _EXPLAINED if any(kind in panel.kinds for panel in panels)
+        (kind, kind.value) for kind in _EXPLAINED if any(kind in graph.kinds for graph in graphs)
     ]
-    if any(panel.has_value_arrows for panel in panels):
+    if any(graph.has_value_arrows for graph in graphs):
         entries.append((None, "used, but no gradient comes back"))
     drawn = [f'<path d="M{_MARGIN} {top:.1f}H{width - _MARGIN}" stroke="#DDDDDD"/>'] if entries else []
     x, y = float(_MARGIN), top + 8
     for kind, words in entries:
-        needed = 25 + shapes.text_width(words)
+        needed = 25 + svg_shapes.text_width(words)
         if x + needed > width - _MARGIN:
             x, y = _MARGIN, y + _ROW
         if kind is None:
             curve = [(x + step, y + 6) for step in (0, 4, 8, 13)]
-            drawn.append(shapes.draw_arrow(Arrow("value", curve, (x + 20, y + 6))))
+            drawn.append(svg_shapes.draw_arrow(Arrow("value", curve, (x + 20, y + 6))))
         else:
-            drawn.append(shapes.rectangle(kind, (x, y, 20, 12)))
-        drawn.append(shapes.text(x + 25, y + 10, words))
+            drawn.append(svg_shapes.rectangle(kind, (x, y, 20, 12)))
+        drawn.append(svg_shapes.text(x + 25, y + 10, words))
         x += needed + 10
     return "".join(drawn), round(y + 20 if entries else top)

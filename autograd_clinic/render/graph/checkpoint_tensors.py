@@ -31,7 +31,7 @@ _NO_GRADIENT = ("data", "detach", "device", "dim", "dtype", "item", "ndim", "num
 _MISSING = object()
 
 
-class Contents:
+class CheckpointTensors:
     """The ids of the tensors that a region uses (`sure`) or can get at (`maybe`).
 
     `behind` holds the leaves behind activations that it captures.

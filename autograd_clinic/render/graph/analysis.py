@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..._torch.autograd import Node, Region, Saved, storage_key
 from ...observe.graph import read_graph
-from .contents import Contents
+from .checkpoint_tensors import CheckpointTensors
 from .picture import Kind
 
 # The names under which operations save their weights.
@@ -25,7 +25,7 @@ class Leaf:
     kind: Kind = Kind.INPUT
 
 
-class Survey:
+class GraphAnalysis:
     """The graph behind `loss`, matched with the model's parameters and the caller's names."""
 
     def __init__(
@@ -43,10 +43,10 @@ class Survey:
         self.leaves = self._find_leaves(model, names)
         self.parameters = [leaf for leaf in self.leaves.values() if leaf.is_parameter]
         self.regions = self._find_regions()
-        self.contents = {region: Contents(region) for region in self.regions}
+        self.checkpoint_tensors = {region: CheckpointTensors(region) for region in self.regions}
         self.confirmed = reached is not None
         self.model = model
-        self._judge(reached)
+        self._classify_parameters(reached)
         self.uses: dict[int, list[Leaf]] = {}  # operation -> the parameters it reads
         self.weights: dict[int, list[Leaf]] = {}  # node -> the parameters of which it is only a view or cast
         self._match_parameters()
@@ -62,7 +62,7 @@ class Survey:
     def inside(self, region: Region) -> list[Leaf]:
         """The parameters that are known to belong to a checkpoint."""
         used = {leaf for index in self.regions[region] for leaf in self.uses.get(index, ())}
-        sure = self.contents[region].sure
+        sure = self.checkpoint_tensors[region].sure
         return [leaf for leaf in self.parameters if leaf in used or id(leaf.tensor) in sure]
 
     def readers(self, leaf: Leaf) -> list[int]:
@@ -98,11 +98,11 @@ class Survey:
             current, between = region, []
         return regions
 
-    def _judge(self, reached: Collection[str] | None) -> None:
-        hidden = [contents for region, contents in self.contents.items() if region.reentrant]
-        sure = set().union(*(contents.sure | contents.behind for contents in hidden))
-        maybe = set().union(*(contents.maybe for contents in hidden))
-        opaque = any(contents.opaque for contents in hidden)
+    def _classify_parameters(self, reached: Collection[str] | None) -> None:
+        hidden = [tensors for region, tensors in self.checkpoint_tensors.items() if region.reentrant]
+        sure = set().union(*(tensors.sure | tensors.behind for tensors in hidden))
+        maybe = set().union(*(tensors.maybe for tensors in hidden))
+        opaque = any(tensors.opaque for tensors in hidden)
         for leaf in self.parameters:
             key = id(leaf.tensor)
             if not leaf.tensor.requires_grad:
@@ -151,10 +151,10 @@ class Survey:
     def _frozen_after(self, node: Node, latest: int) -> Iterable[Leaf]:
         """A dropped frozen weight leaves only its shape: look among the checkpoint's next frozen ones."""
         assert node.region is not None
-        contents = self.contents[node.region]
+        tensors = self.checkpoint_tensors[node.region]
         for leaf in self.parameters[latest + 1 :] + self.parameters[: latest + 1]:
             if leaf.kind is Kind.FROZEN and (
-                id(leaf.tensor) in contents.sure or id(leaf.tensor) in contents.maybe
+                id(leaf.tensor) in tensors.sure or id(leaf.tensor) in tensors.maybe
             ):
                 yield leaf
 

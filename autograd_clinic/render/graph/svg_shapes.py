@@ -31,14 +31,16 @@ def text_width(words: str, size: float = 11, bold: bool = False) -> float:
     return size * (0.57 * len(words) - 0.26 * narrow + 0.16 * wide + 0.28 * very_wide) * (1.09 if bold else 1)
 
 
-def plain(words: str) -> str:
+def xml_text(words: str) -> str:
     """`words` as XML text, without the control characters that XML forbids."""
     return escape("".join(letter if letter.isprintable() else " " for letter in words))
 
 
 def text(x: float, y: float, words: str, size: int = 11, colour: str = INK, bold: bool = False) -> str:
     weight = ' font-weight="bold"' if bold else ""
-    return f'<text x="{x:.1f}" y="{y:.1f}" font-size="{size}" fill="{colour}"{weight}>{plain(words)}</text>'
+    return (
+        f'<text x="{x:.1f}" y="{y:.1f}" font-size="{size}" fill="{colour}"{weight}>{xml_text(words)}</text>'
+    )
 
 
 def rectangle(kind: Kind, place: Rectangle) -> str:
@@ -95,7 +97,7 @@ def box_size(box: Box, is_summary: bool) -> Point:
 def draw_box(box: Box, place: Rectangle, is_summary: bool) -> str:
     x, y, width, _ = place
     left, colour = x + _PAD + _MARK * (box.kind is Kind.CUT_OFF), _LOOKS[box.kind][3]
-    drawn = [f"<title>{plain(box.title)}</title>", rectangle(box.kind, place)]
+    drawn = [f"<title>{xml_text(box.title)}</title>", rectangle(box.kind, place)]
     drawn.append(text(left, y + 15, _short(box.title), 12, colour, bold=box.kind is not Kind.OPERATION))
     if box.note:
         drawn.append(text(left, y + 15 + _LINE, box.note, 11, colour))

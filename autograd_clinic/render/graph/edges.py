@@ -23,7 +23,7 @@ class _Output:
         return False
 
 
-def arrows(nodes: list[Node]) -> list[tuple[int, int]]:
+def edges(nodes: list[Node]) -> list[tuple[int, int]]:
     """The (from, to) positions of every arrow that `torchviz.make_dot` draws between these nodes.
 
     torchviz gets a copy with no tensors in it: on the real graph it unpacks what custom functions saved,

@@ -9,25 +9,25 @@ from functools import cache
 
 from IPython import get_ipython
 
-TURN = threading.RLock()
+CELL_LOCK = threading.RLock()
 _thread = threading.local()
 
 
 def _cell_starts(*_: object) -> None:
     if not getattr(_thread, "in_cell", False):
-        TURN.acquire()
+        CELL_LOCK.acquire()
         _thread.in_cell = True
 
 
 def _cell_ends(*_: object) -> None:
     if getattr(_thread, "in_cell", False):
         _thread.in_cell = False
-        TURN.release()
+        CELL_LOCK.release()
 
 
 @cache
-def take_turns_with_cells() -> None:
-    """Call this from a running cell. That cell and all later ones hold `TURN` while they run."""
+def lock_while_cells_run() -> None:
+    """Call this from a running cell. That cell and all later ones hold `CELL_LOCK` while they run."""
     if shell := get_ipython():
         shell.events.register("pre_run_cell", _cell_starts)
         shell.events.register("post_run_cell", _cell_ends)
