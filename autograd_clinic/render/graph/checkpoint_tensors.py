@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._torch.autograd import Region, sequential_segment
+from ..._torch.functions import calls_module
 from ...observe.graph import read_graph
 
 _MAX_DEPTH = 12
@@ -79,11 +80,7 @@ class CheckpointTensors:
             self._visit(thing.func, sure, depth, [*thing.args, *args], thing.keywords | kwargs)
         elif inspect.ismethod(thing):
             owner = thing.__self__
-            if isinstance(owner, nn.Module) and thing.__name__ in (
-                "forward",
-                "__call__",
-                "_wrapped_call_impl",
-            ):
+            if calls_module(thing):
                 self._visit(owner, sure, depth, args, kwargs)
             elif _from_library(thing):
                 self._visit(owner, False, depth)

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass
 
 from ..._torch.autograd import Node
+from ..._torch.functions import NotAView
 
 
 @dataclass(eq=False)
@@ -13,14 +14,11 @@ class _Function:
 
 
 @dataclass(eq=False)
-class _Output:
+class _Output(NotAView):
     grad_fn: _Function
 
     def size(self) -> tuple[int, ...]:
         return ()
-
-    def _is_view(self) -> bool:
-        return False
 
 
 def edges(nodes: list[Node]) -> list[tuple[int, int]]:
