@@ -26,6 +26,7 @@ from pathlib import Path
 
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")  # those that the course and the pinned torch both support
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+SECONDS_TO_STOP = 10  # after Ctrl-C, for a child such as JupyterLab to shut down in order
 
 ROOT = Path(__file__).resolve().parent
 WHEELS = ROOT / "wheels"  # in a packed course: the only place to install from
@@ -85,7 +86,7 @@ def run(*command: str) -> int:
         return process.wait()
     except KeyboardInterrupt:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(timeout=10)
+            process.wait(timeout=SECONDS_TO_STOP)
         raise
     finally:
         process.kill()  # does nothing to a process that has ended

@@ -16,6 +16,7 @@ ARCHIVES = [
     for kind in ("binary", "python", "batches-py")  # the last is Keras's name for it
     for end in ("tar.gz", "tar")  # some browsers take the .gz off a download
 ]
+_MAX_DEPTH = 4  # enough for datasets--uoft-cs--cifar10/snapshots/REVISION/plain_text
 _LAYOUT_FOLDERS = ("cifar-10-batches-bin", "cifar-10-batches-py", "plain_text")
 
 _CIFAR_FOLDER = re.compile(r"cifar[-_ ]?10(?!0)|^plain_text$|^snapshots$", re.IGNORECASE)
@@ -53,7 +54,7 @@ def _folders(folder: Path, depth: int = 0) -> Iterator[Path]:
     """`folder` and its children. The search goes deeper only along names that suggest CIFAR-10."""
     yield folder
     promising = depth == 0 or _CIFAR_FOLDER.search(folder.name) or folder.parent.name == "snapshots"
-    if promising and depth < 4:  # enough for datasets--uoft-cs--cifar10/snapshots/REVISION/plain_text
+    if promising and depth < _MAX_DEPTH:
         for child in sorted(folder.iterdir()):
             if not child.name.startswith(".") and os.path.isdir(child) and os.access(child, os.R_OK):
                 yield from _folders(child, depth + 1)

@@ -76,8 +76,12 @@ def _refuse_placeholder(start: bytes) -> None:
 
 def _parse(name: str, content: bytes) -> Part:
     _refuse_placeholder(content[:512])
-    parse = _parse_binary if name in BINARY else _parse_parquet if name in PARQUET else unpickle_batch
-    pixels, labels = parse(content)
+    if name in BINARY:
+        pixels, labels = _parse_binary(content)
+    elif name in PARQUET:
+        pixels, labels = _parse_parquet(content)
+    else:
+        pixels, labels = unpickle_batch(content)
     if pixels.dtype != np.uint8 or pixels.shape[1:] != (PIXELS,):
         raise ValueError(f"its pixels are {pixels.dtype} of shape {pixels.shape}, not uint8 of (N, {PIXELS})")
     if len(pixels) == 0:

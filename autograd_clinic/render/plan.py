@@ -18,7 +18,8 @@ def plan_html(plan: Plan) -> str:
 
 
 def _fold(title: str, html: str, length: int) -> str:
+    state = " open" if length <= _SHORT else ""
     return (
-        f'<details{" open" * (length <= _SHORT)} style="margin:6px 0;max-width:848px">'
+        f'<details{state} style="margin:6px 0;max-width:848px">'
         f'<summary style="cursor:pointer"><b>{title}</b></summary>{html}</details>'
     )

@@ -5,7 +5,7 @@ from html import escape
 from itertools import groupby
 
 from autograd_clinic.render import markup
-from autograd_clinic.render.chart import BLUE, GREEN, INK, ORANGE, PURPLE, VERMILION
+from autograd_clinic.render.chart import BLUE, GREEN, INK, ORANGE, PURPLE, VERMILION, alt_text
 
 from ..scenarios.ddp_events import NETWORK, WRAPPER, Event, Recording
 
@@ -62,13 +62,16 @@ def plot_events(recording: Recording, title: str = "What happens, in what order?
         marks = marks[-_MOST:]
     lanes = [WRAPPER, *recording.parts, NETWORK]
     bottom = _TOP + _LANE * len(lanes)
-    step = (_RIGHT - _LEFT) / (len(marks) + bool(recording.error))
+    slots = len(marks) + 1 if recording.error else len(marks)  # the error has the last
+    step = (_RIGHT - _LEFT) / slots
     parts = [_text(8, 18, title, 'font-size="14" font-weight="bold"'), _text(8, 34, caption, 'fill="#555"')]
 
     x = float(_LEFT)
     for (iteration, forward), run in groupby(marks, lambda mark: (mark.iteration, mark.kind == "forward")):
         group = list(run)
-        width = step * (len(group) + (bool(recording.error) and group[-1] is marks[-1]))
+        width = step * len(group)
+        if recording.error and group[-1] is marks[-1]:
+            width += step
         if not forward:
             parts.append(f'<path d="M{x:.1f} {_TOP - 18}h{width:.1f}V{bottom}H{x:.1f}z" fill="#F0F0F0"/>')
         label = f"{'forward' if forward else 'backward'} {iteration}"
@@ -89,14 +92,18 @@ def plot_events(recording: Recording, title: str = "What happens, in what order?
         parts.append(_mark("error", x, points[-1][1]))
 
     x = _LEFT + 8
-    for kind in list(_LOOKS)[: 4 + bool(recording.error)]:
+    for kind in _LOOKS:
+        if kind == "error" and not recording.error:
+            continue
         parts += [_mark(kind, x, bottom + 18), _text(x + 12, bottom + 22, kind)]
         x += 40 + 5.6 * len(kind)
     parts.append(_text(_RIGHT, bottom + 22, "events, in order →", 'text-anchor="end" fill="#555"'))
     story = "; ".join(
         f"{kind}: {', '.join(mark.part for mark in run)}" for kind, run in groupby(marks, lambda m: m.kind)
     )
-    alt = f"{title} ({caption}) {story}{'; error' * bool(recording.error)}."
+    if recording.error:
+        story += "; error"
+    alt = alt_text(title, caption, f"{story}.")
     return Timeline(
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom + 34}" role="img" '
         f'viewBox="0 0 {_WIDTH} {bottom + 34}" font-family="Arial,sans-serif" font-size="11.5" fill="{INK}">'

@@ -26,6 +26,7 @@ ROOT = Path(__file__).resolve().parents[2]
 SOURCES = sorted((ROOT / "lessons").glob("[0-9]*.py"))
 _KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 _PANEL_WIDTH = 900
+_CELL_SECONDS = 900  # far more than any cell needs, so that only a hang reaches it
 
 
 def refresh_setup_cells(sources: list[Path]) -> None:
@@ -56,7 +57,7 @@ def execute(notebook: NotebookNode, **settings: str) -> NotebookNode:
     """Run a notebook in this Python, from an empty folder, with `settings` added to its environment."""
     metadata = dict(notebook.metadata)
     with TemporaryDirectory() as folder:
-        client = NotebookClient(notebook, timeout=900, record_timing=False, coalesce_streams=True)
+        client = NotebookClient(notebook, timeout=_CELL_SECONDS, record_timing=False, coalesce_streams=True)
         client.km = client.create_kernel_manager()
         client.km.kernel_spec.argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]  # type: ignore[union-attr]
         client.execute(cwd=folder, env=os.environ | settings)

@@ -17,11 +17,13 @@ from .._device import lesson_device
 from ..models import conv_chain
 from ..models.lenet import LeNet
 from ..scenarios.gradients import Gradients, gradient_error, gradients
-from .marking import Wrong, check, require_gradients
+from .marking import TIGHT_SLACK, Wrong, check, require_gradients
 
 Batches = list[tuple[Tensor, Tensor]]
 
 _ROUNDING = 0.005  # kernels differ with the batch size, and rounding can tip a ReLU
+_ONE_GRAPH = 1.25  # of the solution's peak: room for other details, but not for a second graph
+_BOTH_TRICKS = 0.75  # of one image's plain peak, which takes checkpoints as well as micro-batches
 _NO_BACKWARD = "Call `backward()` inside your function, and leave the gradients in `.grad`."
 
 
@@ -35,7 +37,7 @@ def _measure(step: Callable[[Any, Any], object], model: nn.Module, inputs: objec
 
 def _wrong_factor(found: Gradients, right: Gradients) -> float | None:
     """The number by which `found` is too large, if that is all that is wrong with it."""
-    factor = _length(found) / _length(right)
+    factor = _norm(found) / _norm(right)
     scaled = {name: None if value is None else value * factor for name, value in right.items()}
     return factor if factor and gradient_error(found, scaled) < _ROUNDING else None
 
@@ -45,7 +47,7 @@ def _require_close(found: Gradients, right: Gradients, *, if_missing: str, if_wr
         require_gradients(found, right, if_missing=if_missing, if_wrong=if_wrong)
 
 
-def _length(found: Gradients) -> float:
+def _norm(found: Gradients) -> float:
     return sum(float(value.square().sum()) for value in found.values() if value is not None) ** 0.5
 
 
@@ -88,7 +90,7 @@ def check_ragged_backward(backward: Callable[[nn.Module, Batches], object]) -> s
     elif _wrong_factor(found, _measure(mean_of_means, net, batches)[0]):
         advice = "You weight all micro-batches alike, but they differ in size. Weight each by its images."
     _require_close(found, right, if_missing=_NO_BACKWARD, if_wrong=advice)
-    budget = 1.25 * _measure(_weighted, net, batches)[1]
+    budget = _ONE_GRAPH * _measure(_weighted, net, batches)[1]
     advice = "A graph lives until its backward: call it once for each micro-batch, without `retain_graph`."
     return _require_budget(peak, budget, large_peak, advice)
 
@@ -153,4 +155,4 @@ def check_tight_backward(backward: Callable[[nn.Sequential, Tensor], object]) ->
     single = _measure(_one_at_a_time, chain, images)[1]
     lean = _measure(lambda chain, x: _one_at_a_time(chain, x, True), chain, images)[1]
     advice = "Neither trick is enough alone: take one image at a time, and checkpoint each block."
-    return _require_budget(peak, max(0.75 * single, 1.05 * lean), large_peak, advice)
+    return _require_budget(peak, max(_BOTH_TRICKS * single, TIGHT_SLACK * lean), large_peak, advice)

@@ -15,10 +15,12 @@ from .._device import lesson_device
 from ..models.bert import BertClassifier, bert_batch, small_bert
 from ..scenarios.bert import enabling_method, layer_runs
 from ..scenarios.gradients import Gradients, gradients
-from .marking import Wrong, check, require_gradients, require_output
+from .marking import SLACK, Wrong, check, require_gradients, require_output
 
 SetUp = Callable[[BertClassifier], object]
 
+_EVERY_LAYER_TARGET = 0.5  # of the plain peak, which a checkpoint on each layer gets under
+_ALLOWED_LAYERS = 3  # to checkpoint, as the exercise states
 _BAD_REPLAY = (
     "A replay differs from its forward pass: leave `preserve_rng_state` on, so that dropout repeats."
 )
@@ -110,10 +112,10 @@ def check_adapter_training(set_up: SetUp) -> str:
         "every layer unless the library's hook is in place."
     )
     require_gradients(answer.gradients, plain.gradients, if_missing=advice, if_wrong=_BAD_REPLAY)
-    if answer.peak > 0.5 * plain.peak:
+    if answer.peak > _EVERY_LAYER_TARGET * plain.peak:
         raise Wrong(
-            f"The gradients are right, but {_figures(answer, plain)}. The target is 50%. "
-            "Checkpoint every layer."
+            f"The gradients are right, but {_figures(answer, plain)}. "
+            f"The target is {_EVERY_LAYER_TARGET:.0%}. Checkpoint every layer."
         )
     return f"The adapters get the plain model's gradients, and {_figures(answer, plain)}."
 
@@ -124,20 +126,20 @@ def check_three_layers(set_up: SetUp) -> str:
     model = _model()
     plain, best = _step(deepcopy(model)), deepcopy(model)
     getattr(best.bert, enabling_method(best.bert))()
-    for layer in best.bert.encoder.layer[3:]:
+    for layer in best.bert.encoder.layer[_ALLOWED_LAYERS:]:
         layer.gradient_checkpointing = False
-    target = 1.1 * _step(best).peak
+    target = SLACK * _step(best).peak
     set_up(model)
     _require_training(model)
     answer = _step(model, plain=plain)
     require_gradients(answer.gradients, plain.gradients, if_missing="Freeze nothing.", if_wrong=_BAD_REPLAY)
     replayed = sum(runs > 1 for runs in answer.runs)
-    if replayed > 3:
+    if replayed > _ALLOWED_LAYERS:
         raise Wrong(f"{replayed} layers are replayed, and only three may be. Turn the others' flags off.")
     if answer.peak > target:
         advice = (
             f"You checkpoint {replayed} of the three layers that you may."
-            if replayed < 3
+            if replayed < _ALLOWED_LAYERS
             else "While a layer is replayed, every plain layer before it still holds its activations."
         )
         raise Wrong(

@@ -14,10 +14,12 @@ from .._device import lesson_device
 from ..models import Encoder, PyramidNet, sentiment_batch
 from ..scenarios.backbone import Settings
 from ..scenarios.gradients import Gradients, gradients, within
-from .marking import Wrong, check, require_gradients, require_output, require_saving
+from .marking import TIGHT_SLACK, Wrong, check, require_gradients, require_output, require_saving
 
 Forward = Callable[[Any, Tensor], Tensor]
 
+# Shares of the plain step's peak, which a checkpoint on each stage or layer gets under.
+_PYRAMID_TARGET, _ENCODER_TARGET = 0.7, 0.5
 _CUT_OFF = (
     "A reentrant checkpoint whose input needs no gradient cuts off all that is in it, and so does `no_grad`."
 )
@@ -46,12 +48,12 @@ def _images() -> tuple[Tensor, Tensor]:
 
 
 def _pyramid_target() -> float:
-    """70%, unless cuDNN's workspace is so large that a checkpoint on each stage cannot reach that."""
+    """The usual target, unless cuDNN's workspace is so large that a checkpoint on each stage misses it."""
     model = PyramidNet().to(lesson_device())
     _, _, peak, plain_peak = _compare(
         Settings(use_reentrant=False).forward, model, deepcopy(model), *_images()
     )
-    return max(0.7, 1.05 * peak / plain_peak)
+    return max(_PYRAMID_TARGET, TIGHT_SLACK * peak / plain_peak)
 
 
 @check
@@ -91,4 +93,4 @@ def check_encoder_forward(forward: Forward) -> str:
     found, right, peak, plain_peak = _compare(forward, model, deepcopy(model), *batch)
     require_gradients(found, right, if_missing=_CUT_OFF + " Word ids never need one.", if_wrong=_CUT_PATH)
     advice = "Your segments are too long: a replay rebuilds all their activations at once."
-    return require_saving(peak, plain_peak, 0.5, advice)
+    return require_saving(peak, plain_peak, _ENCODER_TARGET, advice)

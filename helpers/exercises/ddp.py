@@ -20,7 +20,7 @@ from .marking import Mark, Wrong, check, require_gradients, require_output
 
 Distribute = Callable[[Tracker], Call]
 
-_SECONDS = 30
+_SECONDS = 30  # far more than an answer needs, so that only ranks that wait for each other reach it
 _MOST = 0.5  # of the plain step's memory
 _CUT_OFF = "A reentrant checkpoint cuts off what it holds when no tensor argument requires a gradient."
 _REPLAY_READS = "The replay reads `tracks.embed` after the loop has changed it. Give it an object of its own."

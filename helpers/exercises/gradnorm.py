@@ -14,8 +14,11 @@ from autograd_clinic.memory import track_memory
 from .._device import lesson_device
 from ..models.multitask import MultiTaskNet
 from ..scenarios.gradients import gradients
-from .marking import Wrong, check, require_gradients
+from .marking import RTOL, SLACK, Wrong, check, require_gradients
 
+_ONE_GRAPH = 1.2  # of the plain peak: room for the norms' scratch space, but not for a second graph
+_LEAN_TARGET = 0.7  # of the plain peak, which a few checkpointed segments get under
+_MOST_RUNS = 2  # of a layer: the forward pass, and one replay
 _NO_BACKWARD = "`grad` only returns gradients. It takes a `backward()` of the weighted total to fill `.grad`."
 _NOT_THE_TOTAL = (
     "The model needs the gradient of the weighted total, once, added to what `.grad` held before."
@@ -54,8 +57,8 @@ class _Case:
 
     def require_norms(self, found: object, if_last_wrong: str = "") -> None:
         norms = self.vector(found, "norms")
-        close = torch.isclose(norms, self.norms, rtol=1e-3)
-        if torch.allclose(norms, self.weights * self.norms, rtol=1e-3):
+        close = torch.isclose(norms, self.norms, rtol=RTOL)
+        if torch.allclose(norms, self.weights * self.norms, rtol=RTOL):
             raise Wrong("Your norms include the task weights. Return the norms of the unweighted gradients.")
         if not close.all():
             task = close.tolist().index(False)
@@ -101,7 +104,7 @@ def check_logged_step(step: Callable[[list[Tensor], Tensor, Tensor], Any]) -> st
     values, norms = log[-1]
     case.require_gradients()
     case.require_norms(norms)
-    if not torch.allclose(case.vector(values, "losses"), case.values, rtol=1e-3):
+    if not torch.allclose(case.vector(values, "losses"), case.values, rtol=RTOL):
         raise Wrong("The first of your results should hold each task's loss, unweighted.")
     for what, part in ("losses", values), ("norms", norms):
         if any(isinstance(item, Tensor) and item.requires_grad for item in part):
@@ -109,7 +112,7 @@ def check_logged_step(step: Callable[[list[Tensor], Tensor, Tensor], Any]) -> st
                 f"The {what} that you return still have a graph, so the log keeps every step's graph: "
                 f"{case.against_plain(peak)}. Detach them."
             )
-    if peak > 1.2 * case.plain_peak:
+    if peak > _ONE_GRAPH * case.plain_peak:
         raise Wrong(
             f"The results are right, but over three steps {case.against_plain(peak)}. "
             "The last backward of a step must free the graph, so it has to come after the norms."
@@ -162,7 +165,8 @@ def check_lean_norms(step: Callable[[MultiTaskNet, Tensor, list[Tensor], Tensor]
             case.weights @ torch.stack(case.model.head_losses(case.model.shared(hidden), case.targets))
         ).backward()
 
-    most = max(0.7, 1.1 * case.peak(reachable) / case.plain_peak)  # a GPU's scratch space may raise the bar
+    # A GPU's scratch space may raise the bar.
+    most = max(_LEAN_TARGET, SLACK * case.peak(reachable) / case.plain_peak)
     runs: Counter[object] = Counter()
     for layer in case.model.trunk.modules():
         layer.register_forward_pre_hook(lambda module, _: runs.update([module]))
@@ -170,7 +174,7 @@ def check_lean_norms(step: Callable[[MultiTaskNet, Tensor, list[Tensor], Tensor]
     advice = "Call `backward()` on the weighted total, and pass `use_reentrant=False` to any checkpoint."
     require_gradients(gradients(case.model), case.gradients, if_missing=advice, if_wrong=_NOT_THE_TOTAL)
     case.require_norms(results[0])
-    if (count := max(runs.values(), default=0)) > 2:
+    if (count := max(runs.values(), default=0)) > _MOST_RUNS:
         raise Wrong(
             f"The results are right, but a layer of the trunk ran {count} times. Run the forward pass once, "
             "and keep the shared layer out of the checkpoints: each `grad` call replays its segment."

@@ -18,6 +18,11 @@ from ..scenarios.gradients import Gradients, gradient_error, same_gradients
 
 P = ParamSpec("P")
 
+# Correct answers may add numbers up in another order. The mistakes that the checks look for are far larger.
+RTOL, _ATOL = 1e-3, 1e-4
+# Factors over the solution's peak: for answers that differ from it in detail, and for those that match it.
+SLACK, TIGHT_SLACK = 1.1, 1.05
+
 _HEADINGS: dict[str, tuple[str, markup.Tone]] = {
     "passed": ("Correct", "good"),
     "failed": ("Not yet", "bad"),
@@ -79,7 +84,7 @@ def require_output(found: object, expected: torch.Tensor, what: str = "logits") 
         raise Wrong(f"Your function returned `{type(found).__name__}`. Return the {what}, a tensor.")
     if found.shape != expected.shape:
         raise Wrong(f"Your result has shape {list(found.shape)}; the {what} have {list(expected.shape)}.")
-    if not torch.allclose(found, expected, rtol=1e-3, atol=1e-4):
+    if not torch.allclose(found, expected, rtol=RTOL, atol=_ATOL):
         raise Wrong(
             f"Your {what} differ from the plain model's. Compare the two forward passes, line by line."
         )

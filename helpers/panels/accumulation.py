@@ -18,11 +18,12 @@ from ..scenarios import accumulation
 from ..scenarios.accumulation import Outcome, Settings, failure_kind
 from ..scenarios.gradients import gradient_error
 from .controls import Choice, Control, Slider, Toggle
-from .panel import Panel, Progress, View
+from .panel import MOST_RUNS, Panel, Progress, View
 
 _METHODS = {"one large batch": "large", "concatenate": "concatenate", "backward each": "each"}
 _RESETS = {"new tensors": "new", "never": "never", "slice": "slice", "detach": "detach"}
 _ROUNDING = 0.01  # after an update, rounding can tip a ReLU; the bugs are far larger
+_POINTS = 16  # on a curve, each the mean of a stretch of updates, since single losses are noisy
 _CAUSES = {
     "freed": "`outputs` still leads to the first update's graphs, whose saved tensors backward has freed",
     "modified": "`outputs` still leads to the first update's graphs, which saved weights that the optimizer "
@@ -78,7 +79,7 @@ def accumulation_panel() -> Panel:
             verdict = f"The gradient is right, but {_HISTORY}."
         else:
             waits = settings.method == "concatenate" and settings.steps > 1 and not settings.checkpointing
-            reason = ": it saves little, because every graph waits for the one backward" * waits
+            reason = ": it saves little, because every graph waits for the one backward" if waits else ""
             verdict = (
                 f"The gradient equals that of one batch of {settings.batch_size}, "
                 f"with {peak / large_peak:.0%} of its peak memory{reason}."
@@ -112,12 +113,12 @@ def accumulation_training_panel(data: Cifar10) -> Panel:
             return _failure(error, settings)
         if len(losses) < updates:
             return View(f"Stopped after {len(losses)} updates: {_HISTORY}.", "bad", [code])
-        stretches = np.array_split(losses, min(16, updates))
+        stretches = np.array_split(losses, min(_POINTS, updates))
         seen = np.cumsum([len(stretch) for stretch in stretches]) * settings.batch_size
         name = _name(settings, lr)
         runs.pop(name, None)
         runs[name] = {int(x): float(stretch.mean()) for x, stretch in zip(seen, stretches, strict=True)}
-        if len(runs) > 4:
+        if len(runs) > MOST_RUNS:
             del runs[next(iter(runs))]
         curves, caption = {"training loss": runs}, measured_on(device, data)
         chart = draw_svg(curves_chart("Do your settings learn?", caption, curves, x="images seen"))
@@ -140,5 +141,10 @@ def accumulation_training_panel(data: Cifar10) -> Panel:
 def _name(settings: Settings, lr: float) -> str:
     method = next(label for label, value in _METHODS.items() if value == settings.method)
     words = [method, f"{settings.steps} × {settings.size}", f"rate {lr:g}"]
-    words += [settings.reset] * (settings.method == "concatenate" and settings.reset != "new")
-    return ", ".join(words + ["retained"] * settings.retain_graph + ["checkpoint"] * settings.checkpointing)
+    if settings.method == "concatenate" and settings.reset != "new":
+        words.append(settings.reset)
+    if settings.retain_graph:
+        words.append("retained")
+    if settings.checkpointing:
+        words.append("checkpoint")
+    return ", ".join(words)

@@ -16,7 +16,7 @@ from ..scenarios import backbone
 from ..scenarios.backbone import PARTS, STAGES, Settings, Status
 from ..scenarios.gradients import Gradients, within
 from .controls import Choice, Control, Slider, Toggle
-from .panel import Panel, Progress, View, graph_html
+from .panel import MOST_RUNS, Panel, Progress, View, graph_html
 
 _ROWS: dict[str, list[Control]] = {
     "Checkpoint each stage": [
@@ -115,7 +115,7 @@ def training_panel(data: Cifar10) -> Panel:
             )
         runs.pop(_name(settings), None)
         runs[_name(settings)] = losses
-        if len(runs) > 4:
+        if len(runs) > MOST_RUNS:
             del runs[next(iter(runs))]
         curves = {"plain, nothing frozen": plain[steps]} | {name: run[:steps] for name, run in runs.items()}
         window = max(1, steps // 5)
@@ -132,7 +132,8 @@ def _name(settings: Settings) -> str:
     words = [
         "no checkpoints" if settings.use_reentrant is None else f"use_reentrant={settings.use_reentrant}"
     ]
-    words += ["input requires grad"] * settings.input_requires_grad
+    if settings.input_requires_grad:
+        words.append("input requires grad")
     if settings.frozen:
         words.append(f"stage {'+'.join(stage[-1] for stage in settings.frozen)} frozen by {settings.method}")
     return ", ".join(words)

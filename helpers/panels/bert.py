@@ -29,6 +29,7 @@ _ROWS: dict[str, list[Control]] = {
     "Model": [Toggle("adapters", "frozen, with adapters"), Toggle("evaluating", "eval()")],
 }
 _PARTS = {"embeddings": "bert.embeddings", "layers": "bert.encoder", "pooler": "bert.pooler", "head": "head"}
+_NO_SAVING = 0.9  # of the plain peak; above it, the verdict has to say why so little was saved
 _REFUSED = "PyTorch refuses: only `use_reentrant=False` can checkpoint selectively."
 
 
@@ -37,7 +38,7 @@ def _why_lost(settings: Settings) -> str:
         return "the frozen embeddings give the first reentrant checkpoint an input that needs no gradient"
     if settings.workaround == "dummy":
         return "a reentrant checkpoint does not see the tensors inside a `ModelOutput`"
-    hook = ", and the hook acts only inside it" * (settings.workaround == "hook")
+    hook = ", and the hook acts only inside it" if settings.workaround == "hook" else ""
     return f"the reentrant checkpoint is given nothing but integers{hook}"
 
 
@@ -53,7 +54,7 @@ def _verdict(settings: Settings, result: Step, plain: Step) -> tuple[str, markup
     right = f"The gradients are right, with {share:.0%} of the plain step's peak memory"
     if max(result.runs) == 1:
         return f"{right}: no layer was replayed, because the library checkpoints only after `train()`.", "bad"
-    if settings.whole and share > 0.9:
+    if settings.whole and share > _NO_SAVING:
         return f"{right}: the one replay rebuilds every layer's activations at once.", "neutral"
     return f"{right}.", "good"
 

@@ -25,7 +25,7 @@ class Toggle:
         return widgets.Checkbox(self.default, description=self.label, indent=False, layout=layout)
 
     def picture(self) -> str:
-        checked = " checked" * self.default
+        checked = " checked" if self.default else ""
         return (
             f'<label style="margin-right:18px"><input type="checkbox"{checked}> {escape(self.label)}</label>'
         )
@@ -49,7 +49,7 @@ class Choice:
     def picture(self) -> str:
         chosen = ";background:#bdbdbd;font-weight:bold"
         return "".join(
-            f'<span style="{_PILL}{chosen * (value == self.default)}">{escape(label)}</span>'
+            f'<span style="{_PILL}{chosen if value == self.default else ""}">{escape(label)}</span>'
             for label, value in self.options.items()
         )
 

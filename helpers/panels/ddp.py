@@ -81,7 +81,8 @@ def _run(**values: Any) -> View:
     rows = [("iteration", "against one process")]
     for number, gap in enumerate(outcome.gaps, 1):
         rows.append((str(number), "✓ equal" if gap < TOLERANCE else f"✗ off by {gap:.0%}"))
-    rows += [(str(len(rows)), f"✗ error in {outcome.phase}")] * bool(outcome.error)
+    if outcome.error:
+        rows.append((str(len(rows)), f"✗ error in {outcome.phase}"))
     details = (
         f'<div style="display:flex;flex-wrap:wrap;gap:4px 16px;align-items:flex-start">'
         f'<div style="flex:1 1 540px">{markup.code(settings.source())}</div>{markup.table(rows)}</div>'

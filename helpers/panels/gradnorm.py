@@ -16,6 +16,9 @@ from .controls import Choice, Control, Slider, Toggle
 from .panel import Panel, View
 
 _TASKS = (2, 3, 4, 6)
+_NORM_TOLERANCE = 10 * TOLERANCE  # a subtraction magnifies rounding
+# What is left over is counted in graphs. Graphs differ a little in size, so these lie below whole numbers.
+_ONE_GRAPH, _EVERY_GRAPH = 0.5, STEPS - 0.25
 _ROWS: dict[str, list[Control]] = {
     "Method": [Choice("method", {name: name for name in METHODS}, "total first")],
     "Memory": [
@@ -35,18 +38,18 @@ _SECOND_BACKWARD = (
 def _verdict(outcome: Outcome, given: Problem, plain_peak: int, graph_size: int) -> tuple[str, markup.Tone]:
     assert outcome.weighted_norms is not None
     error = float((outcome.weighted_norms / given.weighted_norms - 1).abs().max())
-    right = error < 10 * TOLERANCE  # a subtraction magnifies rounding
+    right = error < _NORM_TOLERANCE
     sound = same_gradients(outcome.gradients, given.gradients)
     answer = "The norms are right" if right else f"The norms are wrong by up to {error:.0%}"
     answer += "" if sound else " (the model's gradients are wrong)"
     graphs, left = outcome.left_over / graph_size, size_text(outcome.left_over)
-    if graphs > STEPS - 0.25:
+    if graphs > _EVERY_GRAPH:
         memory = f"memory grows with every step ({left} still held after {STEPS})"
-    elif graphs > 0.5:
+    elif graphs > _ONE_GRAPH:
         memory = f"each graph lives on into the next step ({left})"
     else:
         memory = "no graph's activations outlive their step"
-    lean = graphs <= 0.5
+    lean = graphs <= _ONE_GRAPH
     peak = f"the peak is {outcome.trace.total_peak / plain_peak:.0%} of plain training's"
     verdict = f"{answer}, {'and' if right == lean else 'but'} {memory}; {peak}."
     return verdict, "good" if right and sound and lean else "bad"

@@ -18,6 +18,7 @@ from .controls import Control, read
 
 Progress = Callable[[float], None]
 
+MOST_RUNS = 4  # that a training panel overlays; more curves are hard to tell apart
 _FRAME = "1px solid #8886"
 # By default the chosen button is only a shade darker than the others.
 _STYLE = "<style>.clinic-panel .mod-active {font-weight:bold;box-shadow:inset 0 -3px #0072B2}</style>"

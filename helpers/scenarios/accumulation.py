@@ -40,7 +40,7 @@ class Settings:
     def source(self) -> str:
         """One update, as the code that these settings stand for. It is also the code that runs."""
         forward = "checkpoint(net, x, use_reentrant=False)" if self.checkpointing else "net(x)"
-        backward = f"loss.backward({'retain_graph=True' * self.retain_graph})"
+        backward = "loss.backward(retain_graph=True)" if self.retain_graph else "loss.backward()"
         loop = f"for x, y in zip(images.split({self.size}), labels.split({self.size})):"
         body = {
             "large": ["x, y = images, labels", f"loss = cross_entropy({forward}, y)", backward],

@@ -38,7 +38,7 @@ class Settings:
 
     def source(self) -> str:
         """The code that these settings stand for. It is also the code that runs."""
-        lines = ["images.requires_grad_()"] * self.input_requires_grad
+        lines = ["images.requires_grad_()"] if self.input_requires_grad else []
         if self.method == "flag":
             lines += [f"{stage}.requires_grad_(False)" for stage in self.frozen]
         elif self.method == "no_grad":
@@ -48,9 +48,9 @@ class Settings:
             call = f"{stage}({given})"
             if self.use_reentrant is not None:
                 call = f"checkpoint({stage}, {given}, use_reentrant={self.use_reentrant})"
-            lines.append(
-                f"map{number} = {call}" + ".detach()" * (self.method == "detach" and stage in self.frozen)
-            )
+            if self.method == "detach" and stage in self.frozen:
+                call += ".detach()"
+            lines.append(f"map{number} = {call}")
         return "\n".join(lines)
 
     def forward(self, model: PyramidNet, images: Tensor) -> Tensor:

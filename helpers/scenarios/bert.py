@@ -62,15 +62,17 @@ class Settings:
 
     def set_up(self, bert: Any) -> str:
         """The code that prepares the model. Like `forward`, it is both shown and run."""
-        lines = ["model.add_adapters()"] * self.adapters
+        lines = ["model.add_adapters()"] if self.adapters else []
         lines.append("model.eval()" if self.evaluating else "model.train()")
         if self.where in ("layers", "selective"):
             lines.append(f'options = {{"use_reentrant": {self.use_reentrant}}}')
             if self.where == "selective":
                 lines.append('options["context_fn"] = keep_products')
             lines.append(f"bert.{enabling_method(bert)}(options)")
-            lines += ["bert.disable_input_require_grads()"] * (self.workaround != "hook")
-            lines += ["# the library's call has no place for a dummy"] * (self.workaround == "dummy")
+            if self.workaround != "hook":
+                lines.append("bert.disable_input_require_grads()")
+            if self.workaround == "dummy":
+                lines.append("# the library's call has no place for a dummy")
         elif self.workaround == "hook":
             lines.append("bert.enable_input_require_grads()")
         return "\n".join(lines)
@@ -80,13 +82,12 @@ class Settings:
             return "logits = model(ids, mask, segments)"
         dummy, pick = self.workaround == "dummy", ".pooler_output"
         inside, outside = (pick, "") if self.where == "whole" else ("", pick)
-        lines = [
-            f"def run(ids{', dummy' * dummy}):",
-            f"    return bert(ids, mask, segments){inside}",
-            *["dummy = torch.ones(1, requires_grad=True)"] * dummy,
-            f"out = checkpoint(run, ids{', dummy' * dummy}, use_reentrant={self.use_reentrant})",
-            f"logits = model.head(out{outside})",
-        ]
+        inputs = "ids, dummy" if dummy else "ids"
+        lines = [f"def run({inputs}):", f"    return bert(ids, mask, segments){inside}"]
+        if dummy:
+            lines.append("dummy = torch.ones(1, requires_grad=True)")
+        lines.append(f"out = checkpoint(run, {inputs}, use_reentrant={self.use_reentrant})")
+        lines.append(f"logits = model.head(out{outside})")
         return "\n".join(lines)
 
 

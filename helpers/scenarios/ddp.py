@@ -89,13 +89,18 @@ class Outcome:
     def fault(self) -> str:
         """A short name for the error. "Graph changed" comes wrapped in the words of "unfinished"."""
         names = [name for words, name in FAULTS.items() if words in self.error]
-        return names[-1] if names else "error" * bool(self.error)
+        if names:
+            return names[-1]
+        return "error" if self.error else ""
 
     @property
     def label(self) -> str:
         if not self.error:
             return "WRONG" if self.wrong else "ok"
-        return "WRONG, then " * self.wrong + self.fault + f" ({len(self.gaps) + 1})" * bool(self.gaps)
+        label = f"WRONG, then {self.fault}" if self.wrong else self.fault
+        if self.gaps:
+            label += f" ({len(self.gaps) + 1})"
+        return label
 
 
 def one_process(plain: nn.Module, loss_of: LossOf, world_size: int, iteration: int) -> Gradients:
@@ -171,11 +176,14 @@ class Settings:
             f"    return self.head({call('block', 'self.block', 'x')})",
             "",
             f"ddp = DDP({', '.join(['model', *(f'{name}=True' for name in self.flags)])})",
-            *["frames.requires_grad_()"] * self.input_requires_grad,
         ]
+        if self.input_requires_grad:
+            lines.append("frames.requires_grad_()")
         outer = ("module", "ddp.module") if self.placement == "module" else ("wrapper", "ddp")
         for index, recalls in enumerate(WORKLOADS[self.workload]):
-            previous = ("guess1" if index else "zeros") if recalls else "None"
+            previous = "None"
+            if recalls:
+                previous = "guess1" if index else "zeros"
             lines.append(f"guess{index + 1} = {call(*outer, f'frames[{index}], {previous}')}")
         return "\n".join(lines)
 

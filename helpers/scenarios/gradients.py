@@ -25,8 +25,10 @@ def gradient_error(found: Gradients, reference: Gradients) -> float:
         return torch.zeros(1) if value is None else value.detach().cpu().double().flatten()
 
     difference = sum(float((flat(found[n]) - flat(reference[n])).square().sum()) for n in reference)
-    length = sum(float(flat(value).square().sum()) for value in reference.values())
-    return (difference / length) ** 0.5 if length else (float("inf") if difference else 0.0)
+    squared_norm = sum(float(flat(value).square().sum()) for value in reference.values())
+    if squared_norm == 0:
+        return float("inf") if difference else 0.0
+    return (difference / squared_norm) ** 0.5
 
 
 def same_gradients(found: Gradients, reference: Gradients) -> bool:

@@ -55,8 +55,8 @@ class Settings:
         """The code that these settings stand for. It is also the code that runs."""
         trunk = "checkpointed_trunk(x)" if self.checkpointed else "model.trunk(x)"
         body = _FORWARD + _TOTAL if self.method is None else METHODS[self.method]
-        body = body.format(trunk=trunk, retain="retain_graph=True" * self.retain)
-        log = "log.append(total" + ".detach()" * self.detach + ")"
+        body = body.format(trunk=trunk, retain="retain_graph=True" if self.retain else "")
+        log = "log.append(total.detach())" if self.detach else "log.append(total)"
         return f"for step in range({STEPS}):\n" + indent(f"model.zero_grad()\n{body}{log}", "    ")
 
 

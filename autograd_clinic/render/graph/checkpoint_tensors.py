@@ -16,6 +16,7 @@ from ..._torch.autograd import Region, sequential_segment
 from ..._torch.functions import calls_module
 from ...observe.graph import read_graph
 
+# A function can reach the whole program through its globals. Past these limits it counts as opaque.
 _MAX_DEPTH = 12
 _MAX_OBJECTS = 5000
 _CONTAINERS = (

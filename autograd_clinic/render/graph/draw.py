@@ -14,8 +14,10 @@ from .parameter_groups import group_parameters
 from .picture import Kind
 from .svg_document import draw_picture
 
-_FEW_OPERATIONS, _FEW_LEAVES = 25, 12
-_MAX_BOXES = {"operations": 400, "modules": 80}
+# Up to these sizes, one box per operation still fits on a screen.
+_FEW_OPERATIONS, _FEW_PARAMETERS, _FEW_LEAVES = 25, 12, 24
+_MAX_BOXES = {"operations": 400, "modules": 80}  # more cannot be read
+_MAX_LISTED = 8  # names that fit on a line of the description
 
 
 def draw_graph(
@@ -38,8 +40,8 @@ def draw_graph(
     _check_arguments(loss, model, names, detail)
     analysis = GraphAnalysis(loss, model, names, _check_reached(reached, model, names))
     if detail == "auto":
-        small = len(analysis.operations) <= _FEW_OPERATIONS and len(analysis.parameters) <= _FEW_LEAVES
-        detail = "operations" if small and len(analysis.leaves) <= 2 * _FEW_LEAVES else "modules"
+        small = len(analysis.operations) <= _FEW_OPERATIONS and len(analysis.parameters) <= _FEW_PARAMETERS
+        detail = "operations" if small and len(analysis.leaves) <= _FEW_LEAVES else "modules"
     if detail == "operations":
         _check_size(
             len(analysis.operations) + len(analysis.leaves), detail, 'Pass detail="modules" for a summary'
@@ -121,7 +123,7 @@ def _describe(analysis: GraphAnalysis, kept: int, dropped: int) -> list[str]:
                 else [leaf.name for leaf in group.leaves if leaf.kind is kind]
             )
         if listed:
-            more = f" and {len(listed) - 8:,} more" if len(listed) > 8 else ""
+            more = f" and {len(listed) - _MAX_LISTED:,} more" if len(listed) > _MAX_LISTED else ""
             count = count_text(len(analysis.named(kind)), "parameter")
-            lines.append(f"{heading} ({count}): {', '.join(listed[:8])}{more}.")
+            lines.append(f"{heading} ({count}): {', '.join(listed[:_MAX_LISTED])}{more}.")
     return lines

@@ -17,7 +17,8 @@ Rectangle = tuple[float, float, float, float]  # left, top, width, height
 
 _GRAPHVIZ = threading.Lock()  # it has global state, and widget callbacks may run on a second thread
 _POINTS_PER_INCH = 72
-_ABOVE, _BELOW = 6, 5
+_ABOVE, _BELOW = 6, 5  # room for a frame's heading, on each side of its top edge
+_REACH_UP, _REACH_DOWN = 5, 3  # a point this close to the edge moves with it
 
 
 @dataclass
@@ -52,7 +53,9 @@ def lay_out(picture: Picture, sizes: dict[Box, Point], spine: Collection[tuple[B
 
     def down(y: float) -> float:
         """Graphviz's y points up. Room for a heading is also added on both sides of each frame's top edge."""
-        return height - y + sum(_ABOVE * (y < top + 5) + _BELOW * (y < top - 3) for top in tops)
+        room = sum(_ABOVE for top in tops if y < top + _REACH_UP)
+        room += sum(_BELOW for top in tops if y < top - _REACH_DOWN)
+        return height - y + room
 
     def point(text: str) -> Point:
         x, y = text.split(",")[-2:]

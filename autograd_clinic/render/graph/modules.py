@@ -17,7 +17,8 @@ _STATES = {  # in order of urgency
     Kind.PARAMETER: "gets gradients",
     Kind.FROZEN: "frozen",
 }
-_MAX_INPUTS = 3
+_MAX_INPUTS = 3  # more share one box, to keep the summary narrow
+_MAX_NOTE = 32  # characters that fit in a box beside its tags
 
 
 def draw_modules(analysis: GraphAnalysis) -> Picture:
@@ -172,4 +173,4 @@ def _list_operations(names: list[str]) -> str:
     counts = Counter(name.partition("Backward")[0] for name in names)
     listed = [name if count == 1 else f"{name} ×{count:,}" for name, count in counts.items()]
     text = ", ".join(listed)
-    return text if len(text) <= 32 else count_text(len(names), "operation")
+    return text if len(text) <= _MAX_NOTE else count_text(len(names), "operation")

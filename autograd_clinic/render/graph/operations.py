@@ -4,13 +4,14 @@ from itertools import pairwise
 
 from torch.nn.parameter import is_lazy
 
+from ..._text import count_text
 from ..._torch.autograd import Saved
 from .analysis import GraphAnalysis, Leaf
 from .edges import edges
 from .picture import Box, Frame, Kind, Picture, Tag, shape_text
 
 _STATES = {Kind.CUT_OFF: "cut off", Kind.FROZEN: "frozen", Kind.UNSURE: "may be inside"}
-_MAX_TAGS = 4
+_MAX_TAGS = 4  # more are only counted, to keep a box short
 
 
 def draw_operations(analysis: GraphAnalysis) -> Picture:
@@ -81,7 +82,7 @@ def count_tags(saved: list[Saved], noun: str = "") -> list[Tag]:
     dropped = sum(item.dropped for item in saved)
     counts = [(Kind.KEPT, "keeps", len(saved) - dropped), (Kind.DROPPED, "drops", dropped)]
     return [
-        Tag(kind, f"{verb} {count:,}" + (f" {noun}{'s' * (count > 1)}" if noun else ""))
+        Tag(kind, f"{verb} {count_text(count, noun)}" if noun else f"{verb} {count:,}")
         for kind, verb, count in counts
         if count
     ]

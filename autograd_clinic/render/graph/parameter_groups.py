@@ -6,8 +6,8 @@ from itertools import groupby
 from .analysis import Leaf
 from .picture import Kind
 
-_ENOUGH = 4
-_TOO_MANY = 14
+_ENOUGH = 4  # fewer boxes say too little, so their modules are opened
+_TOO_MANY = 14  # more do not fit on a screen
 
 
 @dataclass(eq=False)

@@ -57,7 +57,9 @@ def draw_picture(picture: Picture, title: str | None, note: str, description: st
 def svg_document(graphs: Sequence[DrawnGraph]) -> str:
     """A standalone SVG document."""
     widths = [max(graph.width, _MIN_WIDTH if len(graphs) == 1 else 200) for graph in graphs]
-    titles = [_wrap(graph.title or "", width, 13) for graph, width in zip(graphs, widths, strict=True)]
+    titles = [
+        _wrap(graph.title or "", width, 13, bold=True) for graph, width in zip(graphs, widths, strict=True)
+    ]
     notes = [_wrap(graph.note, width, 11) for graph, width in zip(graphs, widths, strict=True)]
     top = _MARGIN + 6 + _ROW * max(map(len, titles))
     bottom = top + max(graph.height + 15 * len(note) for graph, note in zip(graphs, notes, strict=True)) + 12
@@ -94,9 +96,9 @@ def svg_document(graphs: Sequence[DrawnGraph]) -> str:
     )
 
 
-def _wrap(words: str, width: float, size: int) -> list[str]:
+def _wrap(words: str, width: float, size: int, bold: bool = False) -> list[str]:
     def fits(line: str) -> bool:
-        return svg_shapes.text_width(line, size, bold=size > 11) <= width
+        return svg_shapes.text_width(line, size, bold) <= width
 
     lines: list[str] = []
     for word in words.split():

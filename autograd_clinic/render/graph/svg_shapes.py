@@ -19,15 +19,18 @@ _LOOKS = {  # fill, outline, dashes, text
     Kind.INPUT: ("#FFFFFF", "#B3B3B3", "none", INK),
     Kind.LOSS: ("#333333", "#333333", "none", "#FFFFFF"),
 }
-_MAX_CHARACTERS = 44
+_MAX_CHARACTERS = 44  # a longer name loses its middle, to keep its box narrow
+_LAST_NARROW_CHARACTER = 0x2000  # symbols and East Asian scripts, which are wide, come after it
 _PAD, _LINE, _TAG, _MARK = 8, 15, 15, 20
 
 
 def text_width(words: str, size: float = 11, bold: bool = False) -> float:
     """A slight overestimate of the width in Helvetica or Arial."""
     narrow = sum(letter in " .,:;·'|!ijltfrI()[]" for letter in words)
-    wide = sum(letter in "mwMW@%" or letter.isupper() or ord(letter) > 0x2000 for letter in words)
-    very_wide = sum(letter in "mMW@" or ord(letter) > 0x2000 for letter in words)
+    wide = sum(
+        letter in "mwMW@%" or letter.isupper() or ord(letter) > _LAST_NARROW_CHARACTER for letter in words
+    )
+    very_wide = sum(letter in "mMW@" or ord(letter) > _LAST_NARROW_CHARACTER for letter in words)
     return size * (0.57 * len(words) - 0.26 * narrow + 0.16 * wide + 0.28 * very_wide) * (1.09 if bold else 1)
 
 
@@ -82,21 +85,31 @@ def _tags_ending_at(tags: list[Tag], right: float, y: float) -> str:
     return "".join(drawn)
 
 
+def _note_height(box: Box) -> int:
+    return _LINE if box.note else 0
+
+
+def _mark_width(box: Box) -> int:
+    return _MARK if box.kind is Kind.CUT_OFF else 0
+
+
 def box_size(box: Box, is_summary: bool) -> Point:
     """In a summary the tags share the note's line; otherwise each has its own."""
     title = text_width(_short(box.title), 12, bold=box.kind is not Kind.OPERATION)
     note, tags = text_width(box.note), [_tag_width(tag) for tag in box.tags]
-    height = 22 + _LINE * bool(box.note)
+    height = 22 + _note_height(box)
     if is_summary:
         width = max(title, note + sum(tags) + 4 * len(tags))
     else:
-        width, height = max(title, note, *tags), height + (_TAG + 3) * len(tags) + 2 * bool(tags)
-    return width + 2 * _PAD + _MARK * (box.kind is Kind.CUT_OFF), height
+        width = max(title, note, *tags)
+        if tags:
+            height += (_TAG + 3) * len(tags) + 2
+    return width + 2 * _PAD + _mark_width(box), height
 
 
 def draw_box(box: Box, place: Rectangle, is_summary: bool) -> str:
     x, y, width, _ = place
-    left, colour = x + _PAD + _MARK * (box.kind is Kind.CUT_OFF), _LOOKS[box.kind][3]
+    left, colour = x + _PAD + _mark_width(box), _LOOKS[box.kind][3]
     drawn = [f"<title>{xml_text(box.title)}</title>", rectangle(box.kind, place)]
     drawn.append(text(left, y + 15, _short(box.title), 12, colour, bold=box.kind is not Kind.OPERATION))
     if box.note:
@@ -104,7 +117,7 @@ def draw_box(box: Box, place: Rectangle, is_summary: bool) -> str:
     if is_summary:
         drawn.append(_tags_ending_at(box.tags, x + width, y + 18.5))
     else:
-        top = y + 21 + _LINE * bool(box.note)
+        top = y + 21 + _note_height(box)
         drawn += [_tag(tag, left, top + (_TAG + 3) * row) for row, tag in enumerate(box.tags)]
     return f'<g class="{box.kind.name.lower()}">{"".join(drawn)}</g>'
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 NEWEST_TORCH = (2, 16)  # the newest release that the tests have run on
+_OLDEST_TRANSFORMERS = (5, 15)  # the lower bound in pyproject.toml
+_RANKS_SECONDS = 50  # less than the supervisor waits, so that the ranks' own error is the one shown
 GiB = 2**30
 LESSON_MEMORY = 3 * GiB
 
@@ -187,7 +189,7 @@ def ranks() -> Result:
         dist.all_reduce(value)
         return value.item(), str(dist.get_backend())
 
-    (first, backend), (second, _) = run_ranks(total, timeout=50)
+    (first, backend), (second, _) = run_ranks(total, timeout=_RANKS_SECONDS)
     if not first == second == 3:
         return Result("FAIL", f"two ranks added 1 and 2, and got {first} and {second}", _reinstall("torch"))
     return Result("ok", f"two processes add their tensors over {backend}")
@@ -220,7 +222,7 @@ def transformers() -> Result:
     model = BertModel(BertConfig.from_dict(sizes))
     model.gradient_checkpointing_enable()
     model(torch.ones(1, 4, dtype=torch.long)).pooler_output.sum().backward()
-    if tuple(map(int, __version__.split(".")[:2])) < (5, 15):
+    if tuple(map(int, __version__.split(".")[:2])) < _OLDEST_TRANSFORMERS:
         return Result("note", f"{__version__} is too old for lesson 5", _pip('"transformers>=5.15"'))
     return Result("ok", f"{__version__} trains a tiny BERT with checkpoints")
 

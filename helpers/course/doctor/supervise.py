@@ -13,6 +13,7 @@ from queue import Empty, Queue
 from .checks import Result, all_checks
 
 PATIENCE = 60.0  # seconds for one check: the first import from a cold disk can be very slow
+_SECONDS_TO_EXIT = 2  # for a worker to tidy up
 _SLOW = ("data", "transformers")  # these come last, and have a process of their own that starts at once
 
 
@@ -83,7 +84,7 @@ class Worker:
     def stop(self) -> None:
         if not self.waiting:
             with suppress(subprocess.TimeoutExpired):
-                self.process.wait(timeout=2)  # it is tidying up
+                self.process.wait(timeout=_SECONDS_TO_EXIT)
         self.process.kill()
         self.process.wait()
 
