@@ -140,7 +140,7 @@ def make_venv() -> None:
     python = getattr(sys, "_base_executable", sys.executable)
     made = subprocess.run([python, "-m", "venv", str(VENV)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     if made.returncode != 0:
-        sys.exit(f"{made.stdout.decode(errors='replace')}\nCould not make {VENV}. Mend that and start again.")
+        sys.exit(f"{made.stdout.decode(errors='replace')}\nCould not make {VENV}. Fix that and start again.")
     save_state()
 
 
@@ -289,7 +289,7 @@ def pack(folder: Path, cpu: bool) -> int:
     (wheels / f"{this_python()}.txt").write_text("This folder holds every wheel that this Python needs.\n")
 
     if run(PYTHON, "-m", "helpers.course.fetch", str(folder / "data")) != 0:
-        sys.exit("The wheels are packed, but CIFAR-10 is not. Mend that, and pack again.")
+        sys.exit("The wheels are packed, but CIFAR-10 is not. Fix that, and pack again.")
     print(f"\nPacked for {this_python()}. Copy {folder} to each machine, and run `python start.py` in it.")
     return 0
 

@@ -641,11 +641,11 @@ print("stage 1 parameters with a gradient:", has_gradient(model.backbone.stage1)
 # %% [markdown]
 # ### Play
 #
-# Each change below reruns one real training step, and holds its gradients against a plain model with the
+# Each change below reruns one real training step, and compares its gradients with a plain model with the
 # same stages frozen by flag. (The graph cannot know your intentions: it calls a stage "cut off" even when
 # you cut it off on purpose, with `no_grad` or `detach`.) Things to try:
 #
-# 1. The panel starts broken. Find two different single clicks that mend it.
+# 1. The panel starts broken. Find two different single clicks that fix it.
 # 2. With `use_reentrant=False`, freeze stage 3 by `detach`. Why do stages 1 and 2 get *part* of their gradient?
 # 3. Find settings that raise an error.
 

@@ -110,7 +110,7 @@ draw_graph(clip_loss(tracker, kit.tracker_clip(rank=0, frames=1)), tracker, titl
 
 # %% [markdown]
 # DDP makes one promise: after backward, every rank holds the gradient of the *mean* of all ranks' losses.
-# One process can compute that too, and we will judge every experiment against it.
+# One process can compute that too, and we will compare every experiment with it.
 
 
 # %%
@@ -127,7 +127,7 @@ def one_process(step, frames):
 # and that holds it as `.module`. Each rank makes one, and runs three **iterations**, each a clip and its
 # backward. `call` says how to call the wrapper for one frame. `record_ddp` notes what happens, and catches an
 # error so that we can see what led to it. "Off by" is the distance from one process's gradient, as a share of
-# that gradient's length.
+# that gradient's norm.
 
 
 # %%
@@ -395,7 +395,7 @@ for flags in {}, {"find_unused_parameters": True}, {"static_graph": True}:
 # ### The whole matrix
 #
 # `ddp_matrix` runs six kinds of checkpoint with each choice of flags, for four iterations on two ranks, and
-# holds the gradients against one process's. "Inside" checkpoints `block`, and "around" the wrapper. Checkpoints are
+# compares the gradients with one process's. "Inside" checkpoints `block`, and "around" the wrapper. Checkpoints are
 # non-reentrant unless the row says otherwise.
 #
 # | Entry | Meaning |

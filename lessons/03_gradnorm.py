@@ -90,7 +90,7 @@ print(f"length of the gradient for W: small task {small:.2f}, large task {large:
 # $\sum_i w_i L_i$, where $L_i$ is task $i$'s loss, and to *learn* the **task weights** $w_i$. We call that sum
 # the **total**. At each step:
 #
-# 1. Measure each task's pull on the shared layer: $G_i = w_i \, \lVert \partial L_i / \partial W \rVert$.
+# 1. Measure each task's weighted gradient norm at the shared layer: $G_i = w_i \, \lVert \partial L_i / \partial W \rVert$.
 # 2. See which tasks lag: $r_i$ is $L_i$ over its initial value, divided by the mean of those ratios.
 # 3. Move each $w_i$ so that $G_i$ nears a target, $\mathrm{mean}(G) \, r_i^\alpha$. A task that lags gets a
 #    higher target, and $\alpha$ says how much higher.

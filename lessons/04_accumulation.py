@@ -150,7 +150,7 @@ second_loss(retain_graph=True)
 collect_outputs(reset=lambda outputs, targets: (outputs.new_empty(0, 10), targets.new_empty(0)))
 
 # %% [markdown]
-# That mends the example, but the author adds that the real program already had a reset. We never see that code,
+# That fixes the example, but the author adds that the real program already had a reset. We never see that code,
 # but not everything that looks like a reset is one.
 #
 # **Predict.** Which of these two works: slicing down to no rows, or detaching?

@@ -529,9 +529,9 @@ kit.check_three_layers(checkpoint_three)
 # %% [markdown]
 # ### Play
 #
-# Each change reruns one step of a four-layer random BERT, and holds it against the same model without checkpoints.
+# Each change reruns one step of a four-layer random BERT, and compares it with the same model without checkpoints.
 #
-# 1. The panel starts as the thread did. Which workaround mends it, and what does the mended step save?
+# 1. The panel starts as the thread did. Which workaround fixes it, and what does the fixed step save?
 # 2. Keep that workaround, and break the step again with one click.
 # 3. Checkpoint each layer, and find two settings that defeat it: one loses the gradients, the other the saving.
 

@@ -108,7 +108,7 @@ report
 # A finding gives a line, a cause and a fix. `audit` has put the model back as it found it, so you can call it
 # in the middle of real training.
 #
-# ### Exercise 1: mend it
+# ### Exercise 1: fix it
 #
 # Keep the random scaling and the saving, and get the gradients right.
 
@@ -169,7 +169,7 @@ report
 # It points another way. Had the two differed only in size, `compare` would have given the factor. Here the early
 # micro-batches count for less than the last, and no learning rate makes up for that.
 #
-# ### Exercise 2: mend it
+# ### Exercise 2: fix it
 #
 # Leave the same gradient as `old_update` does, in at most half of its memory.
 
@@ -234,7 +234,7 @@ assert not report.ok
 report
 
 # %% [markdown]
-# ### Exercise 3: mend it
+# ### Exercise 3: fix it
 #
 # Train in the same way and return the same average, with memory that stays level.
 

@@ -2,4 +2,4 @@
 
 
 class CommandError(Exception):
-    """A problem that the user can mend. The message names the cause and the remedy."""
+    """A problem that the user can fix. The message names the cause and the remedy."""

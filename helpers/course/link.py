@@ -23,7 +23,7 @@ def run(repository: str, ref: str) -> None:
             newline = "\r\n" if b"\r\n" in path.read_bytes() else "\n"
             _write(path, text.replace("\n", newline).encode())
     except (OSError, UnicodeError) as error:
-        raise CommandError(f"Cannot rewrite the course in {root}: {error}. Mend that and retry.") from error
+        raise CommandError(f"Cannot rewrite the course in {root}: {error}. Fix that and retry.") from error
     print(f"Linked {len(texts)} files in {root} to {repository} at {ref}.")
     if root / "README.md" not in texts:
         print(f"README.md has no badges: add the lines {_OPEN} and {_CLOSE} to it, and link again.")

@@ -54,7 +54,7 @@ def _norm(found: Gradients) -> float:
 def _require_budget(peak: int, budget: float, large_peak: int, advice: str) -> str:
     figures = (
         f"the peak on {device_text(lesson_device())} is {size_text(peak)}, "
-        f"against the large batch's {size_text(large_peak)}"
+        f"compared with the large batch's {size_text(large_peak)}"
     )
     if peak > budget:
         raise Wrong(f"The gradients are right, but {figures}. The target is {size_text(budget)}. {advice}")

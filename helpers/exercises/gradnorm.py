@@ -65,7 +65,7 @@ class _Case:
             advice = if_last_wrong if task == len(close) - 1 else ""
             raise Wrong(
                 f"Your norm for task {task} is {norms[task]:.4g}, but should be {self.norms[task]:.4g}. "
-                + (advice or "Each is the length of one task's own gradient for `W`.")
+                + (advice or "Each is the norm of one task's own gradient for `W`.")
             )
 
     def vector(self, found: Any, what: str) -> Tensor:

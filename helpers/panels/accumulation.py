@@ -54,7 +54,7 @@ def _failure(error: RuntimeError, settings: Settings) -> View:
 
 
 def accumulation_panel() -> Panel:
-    """Two updates of `LeNet`, held against one large batch, and rerun whenever a setting changes."""
+    """Two updates of `LeNet`, compared with one large batch, and rerun whenever a setting changes."""
     device = lesson_device()
 
     @lru_cache

@@ -78,7 +78,7 @@ def _run(**values: Any) -> View:
     settings = Settings(**values)
     outcome = ddp.run(settings)
     assert outcome.recording is not None
-    rows = [("iteration", "against one process")]
+    rows = [("iteration", "compared with one process")]
     for number, gap in enumerate(outcome.gaps, 1):
         rows.append((str(number), "✓ equal" if gap < TOLERANCE else f"✗ off by {gap:.0%}"))
     if outcome.error:

@@ -111,7 +111,7 @@ def one_process(plain: nn.Module, loss_of: LossOf, world_size: int, iteration: i
 
 
 def trial(call: Any, model: nn.Module, plain: nn.Module, loss_of: LossOf, rank: int, world: int) -> Outcome:
-    """On a rank: run a few iterations through `call`, and hold `model`'s gradients against `plain`'s."""
+    """On a rank: run a few iterations through `call`, and compare `model`'s gradients with `plain`'s."""
     outcome = Outcome()
     for iteration in range(ITERATIONS):
         right = one_process(plain, loss_of, world, iteration)

@@ -1,4 +1,4 @@
-"""Reading a model's gradients, and holding them against a reference."""
+"""Reading a model's gradients, and comparing them with a reference."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ def gradients(model: nn.Module) -> dict[str, Tensor | None]:
 
 
 def gradient_error(found: Gradients, reference: Gradients) -> float:
-    """The length of the difference over the length of the reference. A missing gradient counts as zero."""
+    """The norm of the difference over the norm of the reference. A missing gradient counts as zero."""
     if found.keys() != reference.keys():
         raise ValueError("These gradients belong to different models: their parameters have other names.")
 

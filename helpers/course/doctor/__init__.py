@@ -1,4 +1,4 @@
-"""`autograd-clinic doctor`: try each thing that the lessons need, and say how to mend what fails."""
+"""`autograd-clinic doctor`: try each thing that the lessons need, and say how to fix what fails."""
 
 from .supervise import run
 

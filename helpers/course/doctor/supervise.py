@@ -34,7 +34,7 @@ def run() -> int:
         for worker in workers:
             worker.stop()
     if failures := statuses.count("FAIL"):
-        _say(f"\n{failures} of {len(statuses)} checks failed. Mend the first, and run this again.")
+        _say(f"\n{failures} of {len(statuses)} checks failed. Fix the first, and run this again.")
         return 1
     _say("\nThis machine is ready" + (", within the limits noted." if "note" in statuses else "."))
     return 0
