@@ -2,17 +2,19 @@
 
 from ..fit.plan import Plan
 from . import markup
+from .text import plan_headline, plan_paragraphs, plan_rows
 
 _SHORT = 24  # lines of code, or rows of a table, that are shown unfolded
 
 
 def plan_html(plan: Plan) -> str:
-    summary = markup.box(plan._headline(), *plan._paragraphs(), tone="good")
+    summary = markup.box(plan_headline(plan), *plan_paragraphs(plan), tone="good")
     if not plan.blocks:
         return summary
+    rows = plan_rows(plan)
     return (
         summary
-        + _fold("Block by block", markup.table(plan._table), len(plan._table))
+        + _fold("Block by block", markup.table(rows), len(rows))
         + _fold("The same in plain PyTorch", markup.code(plan.code), plan.code.count("\n"))
     )
 

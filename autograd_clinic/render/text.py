@@ -5,6 +5,7 @@ import textwrap
 
 from .._text import count_text, device_text, names_text, size_text, table_text
 from ..diagnose.report import Finding, Report
+from ..fit.plan import Plan
 from ..memory.trace import Trace
 from ..observe.source import Line
 
@@ -84,6 +85,40 @@ def finding_paragraphs(finding: Finding) -> list[str]:
         kind = "Buffers" if finding.code == "buffer-drift" else "Parameters"
         paragraphs.append(f"{kind}: {names_text(finding.parameters)}.")
     return [*paragraphs, f"Fix: {finding.fix}", f"Lesson: {finding.lesson}"]
+
+
+def plan_text(plan: Plan) -> str:
+    parts = [plan_headline(plan), *(textwrap.fill(text, _LINE_WIDTH) for text in plan_paragraphs(plan))]
+    if plan.blocks:
+        parts += [table_text(plan_rows(plan)), "The same in plain PyTorch:", plan.code]
+    return "\n\n".join(parts)
+
+
+def plan_headline(plan: Plan) -> str:
+    if not plan.blocks:
+        return "fit_memory: the step fits as it is"
+    return f"fit_memory: checkpoint {len(plan.blocks)} of {len(plan.choices)} blocks"
+
+
+def plan_paragraphs(plan: Plan) -> list[str]:
+    measured = (
+        f"On {device_text(plan.trace.device)}, a training step with this plan has a measured total "
+        f"peak of {size_text(plan.total_peak)}. The budget is {size_text(plan.budget)}."
+    )
+    if not plan.blocks:
+        return [measured, *plan.notes]
+    status = (
+        "The plan is applied; `undo()` removes it." if plan.applied else "Call `apply()` to use the plan."
+    )
+    return [measured, *plan.notes, status]
+
+
+def plan_rows(plan: Plan) -> Rows:
+    rows: Rows = [("block", "plan", "a checkpoint drops", "share of the work")]
+    for choice in plan.choices:
+        action = "checkpoint" if choice.checkpointed else "keep"
+        rows.append((choice.block, action, size_text(choice.dropped), f"{choice.work_share:.0%}"))
+    return rows
 
 
 def _wrap(text: str, indent: str = "") -> str:
