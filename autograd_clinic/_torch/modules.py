@@ -9,13 +9,19 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
 FORWARD_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
-CALL_METHODS = ("forward", "__call__", "_wrapped_call_impl")
+_CALL_METHODS = ("forward", "__call__", "_wrapped_call_impl")
 _SHARDED = {"FullyShardedDataParallel", "FSDPModule"}  # by name, since importing them is slow
 
 
 def member_tables(module: nn.Module) -> list[dict[str, Any]]:
     """Its attributes, parameters, buffers and children."""
     return [vars(module), module._parameters, module._buffers, module._modules]
+
+
+def calls_module(function: Any) -> bool:
+    """Whether this is a module's bound `forward` or `__call__`."""
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    return isinstance(owner, nn.Module) and name in _CALL_METHODS
 
 
 def hooks_of(module: nn.Module) -> list[Any]:

@@ -104,7 +104,7 @@ def profiler_reserved(wait: bool = True) -> Iterator[None]:
 
 @contextmanager
 def record(recording: Recording) -> Iterator[None]:
-    """Profile the block, under `profiler_reserved`. Its events are read only if it ends without an exception."""
+    """Profile the block, under `profiler_reserved`. After an exception its events are not read."""
     with _quiet():
         profiler = profile(profile_memory=True, use_kineto=True).__enter__()
         try:

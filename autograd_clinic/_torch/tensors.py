@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
+from torch.nn.parameter import is_lazy
 
 NO_FAKE_TENSORS = (
     "Fake tensors are not supported: they have no memory to measure and no values to check. "
@@ -13,9 +14,16 @@ NO_FAKE_TENSORS = (
 )
 
 
+class NotAView:
+    """A base for a stand-in for a tensor, which torchviz asks whether it is a view."""
+
+    def _is_view(self) -> bool:
+        return False
+
+
 def has_storage(tensor: Tensor) -> bool:
     """False for a tensor that is sparse, lazy, or inside a transform such as `vmap`."""
-    return torch._C._has_storage(tensor) and not isinstance(tensor, nn.parameter.UninitializedTensorMixin)
+    return torch._C._has_storage(tensor) and not is_lazy(tensor)
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -39,7 +47,7 @@ def is_view(tensor: Tensor) -> bool:
 
 def stored_parts(tensor: Tensor) -> Iterator[Tensor]:
     """The tensors that really hold this one's values: usually just itself."""
-    if is_fake(tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
+    if is_fake(tensor) or is_lazy(tensor) or tensor.is_meta:
         return
     if tensor.is_sparse:
         yield from (tensor._indices(), tensor._values())
@@ -62,7 +70,7 @@ def version_of(tensor: Tensor) -> int:
 
 def set_version(tensor: Tensor, version: int) -> None:
     if version_of(tensor) != version:
-        torch._C._autograd._unsafe_set_version_counter([tensor], [version])
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def declares_a_write(function: Any) -> bool:

@@ -1,1 +1,1 @@
-"""`audit`, `compare` and `watch`. In each, listeners gather evidence, and named rules turn it into findings."""
+"""`audit`, `compare` and `watch`. Listeners gather evidence, and named rules turn it into findings."""

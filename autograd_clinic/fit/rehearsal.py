@@ -84,8 +84,8 @@ class Rehearsal:
                 if is_interrupt(again):
                     raise
                 raise ValueError(
-                    f"step() worked at first, and fails when it is called again: {again!r}. It is run several "
-                    "times, so fetch the batch outside it, and let it use up no iterator."
+                    f"step() worked at first, and fails when it is called again: {again!r}. It is run "
+                    "several times, so fetch the batch outside it, and let it use up no iterator."
                 ) from error
 
     def _train(self) -> None:
@@ -114,8 +114,8 @@ def _check(model: nn.Module, optimizer: Optimizer | None) -> None:
     choose_device(model, None)
     if any(map(is_sharded, model.modules())):
         raise TypeError(
-            "fit_memory cannot plan for a model that FSDP has sharded: it cannot take back what a step does to "
-            "FSDP's own state. Fit the model, or a copy with fewer layers, before sharding it."
+            "fit_memory cannot plan for a model that FSDP has sharded: it cannot take back what a step does "
+            "to FSDP's own state. Fit the model, or a copy with fewer layers, before sharding it."
         )
     if optimizer is None:
         return

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from .._interrupts import contextmanager
+from .._torch.compiling import compiled_checkpoint
 from .._torch.patching import patch
 from .side_effects import checkpoint_with_side_effects
 
@@ -43,6 +44,8 @@ class Checkpointed:
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any, **options: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
+        if self.recipe.side_effects and torch.compiler.is_compiling():
+            return compiled_checkpoint(forward, args, kwargs)
         if self.recipe.side_effects:
             return checkpoint_with_side_effects(self.block, forward, self.recipe.overwritten, **options)(
                 *args, **kwargs

@@ -57,7 +57,7 @@ class Released(NamedTuple):
 
 @dataclass
 class Rebuild:
-    """A DDP wrapper is called. Afterwards `happened` says whether it replaced its buckets, as it does once."""
+    """A call of a DDP wrapper. Afterwards `happened` says whether it was the one to replace the buckets."""
 
     buckets: list[Owned]
     happened: bool = False
@@ -203,7 +203,7 @@ def _owned(values: Iterable[tuple[object, str, str | None]]) -> Iterator[tuple[t
 
 
 def _buckets_of(wrapper: DistributedDataParallel, name: str) -> list[Owned]:
-    """DDP keeps a place for every dense gradient. Its addresses are hidden, so a made-up one stands for them."""
+    """DDP keeps a place for every dense gradient. A made-up address stands for its hidden ones."""
     sizes: dict[torch.device, int] = {}
     for parameter in bucketed_parameters(wrapper):
         sizes[parameter.device] = sizes.get(parameter.device, 0) + parameter.nbytes

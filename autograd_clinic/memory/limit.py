@@ -1,4 +1,4 @@
-"""Keeps the profiler's record bounded. It grows with all that PyTorch does, not only with calls from Python."""
+"""Keeps the profiler's record bounded. It grows with all that PyTorch does, inner loops included."""
 
 from collections import Counter
 from typing import Any

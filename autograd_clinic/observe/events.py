@@ -33,7 +33,7 @@ class Backward(NamedTuple):
 
 @dataclass(eq=False)
 class Checkpoint:
-    """One call of a checkpoint. `hand_written` names a user's own mechanism, which may not recompute at all."""
+    """One call of a checkpoint. `hand_written` names a user's own mechanism, which may not replay."""
 
     function: Callable[..., Any]
     reentrant: bool
@@ -46,7 +46,7 @@ class Stop(RuntimeError):
 
 
 class Listener:
-    """Override the events that you need: PyTorch is hooked only for those. Change nothing, and keep no tensor.
+    """Override the events that you need: PyTorch is hooked only for those. Change and keep no tensor.
 
     Events come from the thread that began listening, and from the threads that run its backward passes.
     No listener hears of the tensor operations that a listener makes.

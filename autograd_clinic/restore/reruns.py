@@ -35,14 +35,15 @@ def preserved(model: nn.Module, *others: object) -> Iterator[Snapshot]:
         _one_at_a_time.release()
     if snapshot.failure:
         raise Refused(
-            f"State that the step uses could not be remembered, and may have changed: {snapshot.failure}"
+            f"Some of the step's state was not remembered, and may have changed: {snapshot.failure}"
         )
     if lost := snapshot.tensors.lost():
         names = {id(tensor): name for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
+        name = names.get(id(lost[0]), f"of shape {list(lost[0].shape)}")
         raise Refused(
-            f"The step changed the frozen tensor `{names.get(id(lost[0]), list(lost[0].shape))}` from outside "
-            "PyTorch's Python functions, as an extension does, so its values could not be put back. Load the "
-            "weights again, and keep that write out of the step."
+            f"The step changed the frozen tensor {name} from outside PyTorch's Python functions, as an "
+            "extension does, so its values could not be put back. Load the weights again, and keep that "
+            "write out of the step."
         )
 
 

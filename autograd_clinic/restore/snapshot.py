@@ -174,7 +174,7 @@ class Snapshot(Listener):
         leaf.grad = None
 
     def _copy_what_is_exposed(self, things: Iterable[Any]) -> None:
-        """Writes from TorchScript, or through an array that shares a tensor's memory, pass the observer by."""
+        """Writes from TorchScript, or through an array that shares a tensor's memory, cannot be observed."""
         for thing in things if self.tensors.uncopied else ():
             if issubclass(type(thing), torch.jit.ScriptModule | torch.jit.ScriptFunction):
                 self.tensors.before_write(saved.tensor for saved in self.tensors.by_id.values())

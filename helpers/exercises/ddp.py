@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autograd_clinic._text import list_text, size_text
+from autograd_clinic._text import list_text, shorten, size_text
 from autograd_clinic.memory import track_memory
-from autograd_clinic.render.notes import shorten
 from autograd_clinic.training.ranks import RankError, RankTimeout
 
 from ..models.tracker import Tracker, TrackFinder, Tracks, tracker_clip
@@ -21,7 +20,7 @@ from .marking import Mark, Wrong, check, require_gradients, require_output
 
 Distribute = Callable[[Tracker], Call]
 
-_SECONDS = 30
+_SECONDS = 30  # far more than an answer needs, so that only ranks that wait for each other reach it
 _MOST = 0.5  # of the plain step's memory
 _CUT_OFF = "A reentrant checkpoint cuts off what it holds when no tensor argument requires a gradient."
 _REPLAY_READS = "The replay reads `tracks.embed` after the loop has changed it. Give it an object of its own."

@@ -9,18 +9,21 @@ import numpy as np
 from autograd_clinic._text import size_text
 from autograd_clinic.data.dataset import Cifar10
 from autograd_clinic.render import markup
+from autograd_clinic.render.memory import memory_chart
+from autograd_clinic.render.svg import draw_svg
 
 from .._device import lesson_device
-from ..charts.sketch import sketch_curves, sketch_memory
+from ..charts.curves import curves_chart, measured_on
 from ..scenarios import accumulation
 from ..scenarios.accumulation import Outcome, Settings, failure_kind
 from ..scenarios.gradients import gradient_error
 from .controls import Choice, Control, Slider, Toggle
-from .panel import Panel, Progress, View
+from .panel import MOST_RUNS, Panel, Progress, View
 
 _METHODS = {"one large batch": "large", "concatenate": "concatenate", "backward each": "each"}
 _RESETS = {"new tensors": "new", "never": "never", "slice": "slice", "detach": "detach"}
 _ROUNDING = 0.01  # after an update, rounding can tip a ReLU; the bugs are far larger
+_POINTS = 16  # on a curve, each the mean of a stretch of updates, since single losses are noisy
 _CAUSES = {
     "freed": "`outputs` still leads to the first update's graphs, whose saved tensors backward has freed",
     "modified": "`outputs` still leads to the first update's graphs, which saved weights that the optimizer "
@@ -51,7 +54,7 @@ def _failure(error: RuntimeError, settings: Settings) -> View:
 
 
 def accumulation_panel() -> Panel:
-    """Two updates of `LeNet`, held against one large batch, and rerun whenever a setting changes."""
+    """Two updates of `LeNet`, compared with one large batch, and rerun whenever a setting changes."""
     device = lesson_device()
 
     @lru_cache
@@ -60,34 +63,36 @@ def accumulation_panel() -> Panel:
 
     def run(**values: Any) -> View:
         settings = Settings(**values)
-        ours, right = accumulation.second_update(settings, device), large(settings.batch_size)
-        if ours.error is not None:
-            return _failure(ours.error, settings)
-        assert ours.trace is not None and right.trace is not None
-        error = gradient_error(ours.gradients, right.gradients)
-        peak, large_peak = ours.trace.total_peak, right.trace.total_peak
+        outcome, right = accumulation.second_update(settings, device), large(settings.batch_size)
+        if outcome.error is not None:
+            return _failure(outcome.error, settings)
+        assert outcome.trace is not None and right.trace is not None
+        error = gradient_error(outcome.gradients, right.gradients)
+        peak, large_peak = outcome.trace.total_peak, right.trace.total_peak
         if error > _ROUNDING:
             verdict = (
-                f"No error, but the second gradient is off by {error:.0%}: its loss covers {ours.rows} rows "
-                f"instead of {settings.batch_size}, because the old ones are still in `outputs`."
+                f"No error, but the second gradient is off by {error:.0%}: its loss covers "
+                f"{outcome.rows} rows instead of {settings.batch_size}, "
+                "because the old ones are still in `outputs`."
             )
-        elif ours.holds_history:
+        elif outcome.holds_history:
             verdict = f"The gradient is right, but {_HISTORY}."
         else:
             waits = settings.method == "concatenate" and settings.steps > 1 and not settings.checkpointing
-            reason = ": it saves little, because every graph waits for the one backward" * waits
+            reason = ": it saves little, because every graph waits for the one backward" if waits else ""
             verdict = (
                 f"The gradient equals that of one batch of {settings.batch_size}, "
                 f"with {peak / large_peak:.0%} of its peak memory{reason}."
             )
         rows = [
             ("", "your settings", "one large batch"),
-            ("rows in the last loss", ours.rows, right.rows),
+            ("rows in the last loss", outcome.rows, right.rows),
             ("peak memory", size_text(peak), size_text(large_peak)),
             ("gradient error", f"{error:.1e}", "reference"),
         ]
-        chart = sketch_memory(ours.trace, "What do two updates need?", against=("large batch", large_peak))
-        tone: markup.Tone = "bad" if error > _ROUNDING or ours.holds_history else "good"
+        title = "What do two updates need?"
+        chart = draw_svg(memory_chart(outcome.trace, title, against=("large batch", large_peak)))
+        tone: markup.Tone = "bad" if error > _ROUNDING or outcome.holds_history else "good"
         return View(verdict, tone, [markup.code(settings.source()) + markup.table(rows), chart])
 
     # More steps would take a toggle past 300 ms.
@@ -108,14 +113,15 @@ def accumulation_training_panel(data: Cifar10) -> Panel:
             return _failure(error, settings)
         if len(losses) < updates:
             return View(f"Stopped after {len(losses)} updates: {_HISTORY}.", "bad", [code])
-        stretches = np.array_split(losses, min(16, updates))
+        stretches = np.array_split(losses, min(_POINTS, updates))
         seen = np.cumsum([len(stretch) for stretch in stretches]) * settings.batch_size
         name = _name(settings, lr)
         runs.pop(name, None)
         runs[name] = {int(x): float(stretch.mean()) for x, stretch in zip(seen, stretches, strict=True)}
-        if len(runs) > 4:
+        if len(runs) > MOST_RUNS:
             del runs[next(iter(runs))]
-        chart = sketch_curves("Do your settings learn?", "training loss", runs, x="images seen", data=data)
+        curves, caption = {"training loss": runs}, measured_on(device, data)
+        chart = draw_svg(curves_chart("Do your settings learn?", caption, curves, x="images seen"))
         last = stretches[-1].mean()
         if not math.isfinite(last):
             return View("The loss is no longer a finite number: lower the rate.", "bad", [code, chart])
@@ -135,5 +141,10 @@ def accumulation_training_panel(data: Cifar10) -> Panel:
 def _name(settings: Settings, lr: float) -> str:
     method = next(label for label, value in _METHODS.items() if value == settings.method)
     words = [method, f"{settings.steps} × {settings.size}", f"rate {lr:g}"]
-    words += [settings.reset] * (settings.method == "concatenate" and settings.reset != "new")
-    return ", ".join(words + ["retained"] * settings.retain_graph + ["checkpoint"] * settings.checkpointing)
+    if settings.method == "concatenate" and settings.reset != "new":
+        words.append(settings.reset)
+    if settings.retain_graph:
+        words.append("retained")
+    if settings.checkpointing:
+        words.append("checkpoint")
+    return ", ".join(words)

@@ -7,15 +7,16 @@ from autograd_clinic._text import list_text
 from autograd_clinic.data.dataset import Cifar10
 from autograd_clinic.render import markup
 from autograd_clinic.render.graph import draw_graph
+from autograd_clinic.render.memory import memory_chart
+from autograd_clinic.render.svg import draw_svg
 
 from .._device import lesson_device
 from ..charts.curves import plot_curves
-from ..charts.sketch import sketch_memory
 from ..scenarios import backbone
 from ..scenarios.backbone import PARTS, STAGES, Settings, Status
 from ..scenarios.gradients import Gradients, within
 from .controls import Choice, Control, Slider, Toggle
-from .panel import Panel, Progress, View, graph_html
+from .panel import MOST_RUNS, Panel, Progress, View, graph_html
 
 _ROWS: dict[str, list[Control]] = {
     "Checkpoint each stage": [
@@ -81,7 +82,7 @@ def checkpoint_panel() -> Panel:
             rows.append((part, count, f"{_SIGNS[status]} {status}"))
         reached = {name for name, value in result.gradients.items() if value is not None}
         graph = draw_graph(result.loss, result.model, reached=reached)
-        chart = sketch_memory(result.trace, against=("plain peak", plain_peak))
+        chart = draw_svg(memory_chart(result.trace, against=("plain peak", plain_peak)))
         peak = result.trace.total_peak
         return View(
             _verdict(settings, statuses, peak, plain_peak),
@@ -114,13 +115,13 @@ def training_panel(data: Cifar10) -> Panel:
             )
         runs.pop(_name(settings), None)
         runs[_name(settings)] = losses
-        if len(runs) > 4:
+        if len(runs) > MOST_RUNS:
             del runs[next(iter(runs))]
         curves = {"plain, nothing frozen": plain[steps]} | {name: run[:steps] for name, run in runs.items()}
         window = max(1, steps // 5)
         chart = plot_curves("Do your settings learn?", {"training loss": curves}, data=data, smooth=window)
-        ours, theirs = (sum(run[-window:]) / window for run in (losses, plain[steps]))
-        verdict = f"After {steps} steps the loss is {ours:.2f}; plain training reaches {theirs:.2f}."
+        loss, plain_loss = (sum(run[-window:]) / window for run in (losses, plain[steps]))
+        verdict = f"After {steps} steps the loss is {loss:.2f}; plain training reaches {plain_loss:.2f}."
         return View(verdict, "neutral", [code + chart.html()])
 
     rows = _ROWS | {"Steps": [Slider("steps", (5, 25, 50, 100, 200, 400), 100)]}
@@ -131,7 +132,8 @@ def _name(settings: Settings) -> str:
     words = [
         "no checkpoints" if settings.use_reentrant is None else f"use_reentrant={settings.use_reentrant}"
     ]
-    words += ["input requires grad"] * settings.input_requires_grad
+    if settings.input_requires_grad:
+        words.append("input requires grad")
     if settings.frozen:
         words.append(f"stage {'+'.join(stage[-1] for stage in settings.frozen)} frozen by {settings.method}")
     return ", ".join(words)

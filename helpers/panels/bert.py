@@ -4,9 +4,10 @@ from functools import cache
 from typing import Any
 
 from autograd_clinic.render import markup
+from autograd_clinic.render.memory import memory_chart
+from autograd_clinic.render.svg import draw_svg
 
 from .._device import lesson_device
-from ..charts.sketch import sketch_memory
 from ..scenarios import bert
 from ..scenarios.bert import Settings, Step
 from ..scenarios.gradients import gradient_error, same_gradients, within
@@ -28,6 +29,7 @@ _ROWS: dict[str, list[Control]] = {
     "Model": [Toggle("adapters", "frozen, with adapters"), Toggle("evaluating", "eval()")],
 }
 _PARTS = {"embeddings": "bert.embeddings", "layers": "bert.encoder", "pooler": "bert.pooler", "head": "head"}
+_NO_SAVING = 0.9  # of the plain peak; above it, the verdict has to say why so little was saved
 _REFUSED = "PyTorch refuses: only `use_reentrant=False` can checkpoint selectively."
 
 
@@ -36,7 +38,7 @@ def _why_lost(settings: Settings) -> str:
         return "the frozen embeddings give the first reentrant checkpoint an input that needs no gradient"
     if settings.workaround == "dummy":
         return "a reentrant checkpoint does not see the tensors inside a `ModelOutput`"
-    hook = ", and the hook acts only inside it" * (settings.workaround == "hook")
+    hook = ", and the hook acts only inside it" if settings.workaround == "hook" else ""
     return f"the reentrant checkpoint is given nothing but integers{hook}"
 
 
@@ -52,7 +54,7 @@ def _verdict(settings: Settings, result: Step, plain: Step) -> tuple[str, markup
     right = f"The gradients are right, with {share:.0%} of the plain step's peak memory"
     if max(result.runs) == 1:
         return f"{right}: no layer was replayed, because the library checkpoints only after `train()`.", "bad"
-    if settings.whole and share > 0.9:
+    if settings.whole and share > _NO_SAVING:
         return f"{right}: the one replay rebuilds every layer's activations at once.", "neutral"
     return f"{right}.", "good"
 
@@ -86,7 +88,7 @@ def bert_panel() -> Panel:
             return View(_REFUSED, "bad", [code], error=result.error)
         plain = reference(settings.reference)
         assert plain.trace is not None
-        chart = sketch_memory(result.trace, against=("plain peak", plain.trace.total_peak))
+        chart = draw_svg(memory_chart(result.trace, against=("plain peak", plain.trace.total_peak)))
         return View(*_verdict(settings, result, plain), [code + _table(result, plain), chart])
 
     return Panel("One step of a small BERT, your settings", _ROWS, run)

@@ -1,18 +1,18 @@
 """Lesson 06's panel."""
 
 from collections.abc import Callable
-from copy import deepcopy
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autograd_clinic._text import size_text
+from autograd_clinic._text import count_text, size_text
 from autograd_clinic.fit import fit_memory
 from autograd_clinic.memory import track_memory
 from autograd_clinic.memory.trace import Trace
+from autograd_clinic.render.memory import memory_chart
+from autograd_clinic.render.svg import draw_svg
 from autograd_clinic.restore import preserved
 
-from ..charts.sketch import sketch_memory
 from .controls import Slider
 from .panel import Panel, Progress, View
 
@@ -21,18 +21,13 @@ def budget_panel(model: nn.Module, step: Callable[[], Tensor], optimizer: Optimi
     """Plans for a share of the step's present peak, and shows the planned step. It changes nothing."""
 
     def measure() -> Trace:
-        state = None if optimizer is None else deepcopy(optimizer.state_dict())
-        try:
-            with preserved(model, step):
-                for _ in range(2):  # the first step makes the optimizer's state
-                    with track_memory(model, optimizer) as trace:
-                        model.zero_grad()
-                        step().backward()
-                        if optimizer is not None:
-                            optimizer.step()
-        finally:
-            if optimizer is not None and state is not None:
-                optimizer.load_state_dict(state)
+        with preserved(model, step, optimizer):
+            for _ in range(2):  # the first step makes the optimizer's state
+                with track_memory(model, optimizer) as trace:
+                    model.zero_grad()
+                    step().backward()
+                    if optimizer is not None:
+                        optimizer.step()
         return trace
 
     def run(percent: int, progress: Progress) -> View:
@@ -43,14 +38,9 @@ def budget_panel(model: nn.Module, step: Callable[[], Tensor], optimizer: Optimi
         except ValueError as error:
             progress(1)
             return View(f"No plan fits {size_text(budget)}.", "bad", error=str(error))
-        progress(0.8)
-        plan.apply()
-        try:
-            chart = sketch_memory(measure(), "Does the planned step fit?", against=("budget", budget))
-        finally:
-            plan.undo()
         progress(1)
-        blocks = f"{len(plan.blocks)} block{'s' * (len(plan.blocks) != 1)}"
+        chart = draw_svg(memory_chart(plan.trace, "Does the planned step fit?", against=("budget", budget)))
+        blocks = count_text(len(plan.blocks), "block")
         verdict = (
             f"With {blocks} checkpointed, the step needs {size_text(plan.total_peak)} of {size_text(budget)}."
         )

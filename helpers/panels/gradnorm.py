@@ -5,9 +5,10 @@ from typing import Any
 
 from autograd_clinic._text import size_text
 from autograd_clinic.render import markup
+from autograd_clinic.render.memory import memory_chart
+from autograd_clinic.render.svg import draw_svg
 
 from .._device import lesson_device
-from ..charts.sketch import sketch_memory
 from ..scenarios import gradnorm
 from ..scenarios.gradients import TOLERANCE, same_gradients
 from ..scenarios.gradnorm import METHODS, STEPS, Outcome, Problem, Settings
@@ -15,6 +16,9 @@ from .controls import Choice, Control, Slider, Toggle
 from .panel import Panel, View
 
 _TASKS = (2, 3, 4, 6)
+_NORM_TOLERANCE = 10 * TOLERANCE  # a subtraction magnifies rounding
+# What is left over is counted in graphs. Graphs differ a little in size, so these lie below whole numbers.
+_ONE_GRAPH, _EVERY_GRAPH = 0.5, STEPS - 0.25
 _ROWS: dict[str, list[Control]] = {
     "Method": [Choice("method", {name: name for name in METHODS}, "total first")],
     "Memory": [
@@ -32,33 +36,33 @@ _SECOND_BACKWARD = (
 
 
 def _verdict(outcome: Outcome, given: Problem, plain_peak: int, graph_size: int) -> tuple[str, markup.Tone]:
-    assert outcome.pulls is not None
-    error = float((outcome.pulls / given.pulls - 1).abs().max())
-    right = error < 10 * TOLERANCE  # a subtraction magnifies rounding
+    assert outcome.weighted_norms is not None
+    error = float((outcome.weighted_norms / given.weighted_norms - 1).abs().max())
+    right = error < _NORM_TOLERANCE
     sound = same_gradients(outcome.gradients, given.gradients)
     answer = "The norms are right" if right else f"The norms are wrong by up to {error:.0%}"
     answer += "" if sound else " (the model's gradients are wrong)"
     graphs, left = outcome.left_over / graph_size, size_text(outcome.left_over)
-    if graphs > STEPS - 0.25:
+    if graphs > _EVERY_GRAPH:
         memory = f"memory grows with every step ({left} still held after {STEPS})"
-    elif graphs > 0.5:
+    elif graphs > _ONE_GRAPH:
         memory = f"each graph lives on into the next step ({left})"
     else:
         memory = "no graph's activations outlive their step"
-    lean = graphs <= 0.5
+    lean = graphs <= _ONE_GRAPH
     peak = f"the peak is {outcome.trace.total_peak / plain_peak:.0%} of plain training's"
     verdict = f"{answer}, {'and' if right == lean else 'but'} {memory}; {peak}."
     return verdict, "good" if right and sound and lean else "bad"
 
 
 def _table(outcome: Outcome, given: Problem, alpha: float) -> str:
-    assert outcome.pulls is not None
-    targets = gradnorm.targets_for(outcome.pulls, given.ratios, alpha)
+    assert outcome.weighted_norms is not None
+    targets = gradnorm.targets_for(outcome.weighted_norms, given.ratios, alpha)
     rows = [("task", "w", "L / L₀", "G", "true G", "target", "G should")]
-    columns = (given.weights, given.ratios, outcome.pulls, given.pulls, targets)
+    columns = (given.weights, given.ratios, outcome.weighted_norms, given.weighted_norms, targets)
     for task, row in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
-        w, ratio, pull, true, target = (f"{value:.2f}" for value in row)
-        rows.append((str(task), w, ratio, pull, true, target, "↑ rise" if row[2] < row[4] else "↓ fall"))
+        w, ratio, norm, true, target = (f"{value:.2f}" for value in row)
+        rows.append((str(task), w, ratio, norm, true, target, "↑ rise" if row[2] < row[4] else "↓ fall"))
     return markup.table(rows, f"What GradNorm makes of it, with alpha = {alpha:g}")
 
 
@@ -93,7 +97,7 @@ def gradnorm_panel() -> Panel:
             return View(_SECOND_BACKWARD, "bad", [code], error=str(error))
         verdict, tone = _verdict(outcome, given, plain_peak, graph_sizes[settings.checkpointed])
         title = f"What do {STEPS} steps leave behind?"
-        chart = sketch_memory(outcome.trace, title, against=("plain peak", plain_peak))
+        chart = draw_svg(memory_chart(outcome.trace, title, against=("plain peak", plain_peak)))
         return View(verdict, tone, [code + _table(outcome, given, alpha), chart])
 
     return Panel("Task norms, your way", _ROWS, run)

@@ -38,7 +38,7 @@ class Settings:
 
     def source(self) -> str:
         """The code that these settings stand for. It is also the code that runs."""
-        lines = ["images.requires_grad_()"] * self.input_requires_grad
+        lines = ["images.requires_grad_()"] if self.input_requires_grad else []
         if self.method == "flag":
             lines += [f"{stage}.requires_grad_(False)" for stage in self.frozen]
         elif self.method == "no_grad":
@@ -48,9 +48,9 @@ class Settings:
             call = f"{stage}({given})"
             if self.use_reentrant is not None:
                 call = f"checkpoint({stage}, {given}, use_reentrant={self.use_reentrant})"
-            lines.append(
-                f"map{number} = {call}" + ".detach()" * (self.method == "detach" and stage in self.frozen)
-            )
+            if self.method == "detach" and stage in self.frozen:
+                call += ".detach()"
+            lines.append(f"map{number} = {call}")
         return "\n".join(lines)
 
     def forward(self, model: PyramidNet, images: Tensor) -> Tensor:
@@ -108,11 +108,11 @@ def statuses(found: Gradients, reference: Gradients) -> dict[str, Status]:
     """What happens to each part of the model, judged by its gradients."""
     result: dict[str, Status] = {}
     for part, path in PARTS.items():
-        ours, right = within(path, found), within(path, reference)
-        if all(value is None for value in ours.values()):
+        own, right = within(path, found), within(path, reference)
+        if all(value is None for value in own.values()):
             result[part] = "frozen" if all(value is None for value in right.values()) else "no gradient"
         else:
-            result[part] = "learns" if same_gradients(ours, right) else "partial gradient"
+            result[part] = "learns" if same_gradients(own, right) else "partial gradient"
     return result
 
 

@@ -23,8 +23,8 @@ class _NestingLimit(Listener):
     def before_backward(self, backward: Backward) -> None:
         if self.running >= self.depth:
             raise RunawayBackward(
-                f"Stopped a backward pass that was nested {self.depth} deep and might never end. This happens "
-                "when a reentrant checkpoint's replay reads that checkpoint's own output."
+                f"Stopped a backward pass that was nested {self.depth} deep and might never end. This "
+                "happens when a reentrant checkpoint's replay reads that checkpoint's own output."
             )
         self.running += 1
 

@@ -57,7 +57,7 @@ def wrong_beside_plain_run(seen: Evidence) -> Fault | None:
 
 @fault_rule
 def used_without_gradient(seen: Evidence) -> Fault | None:
-    """This rule and the next judge what no plain run could: hand-written segments, or all if there was none."""
+    """This rule and the next judge hand-written segments, or all if there was no plain run."""
     breaks = [cause for cause in seen.breaks if cause.segment.hand_written or not seen.plain]
     if not (lost := [name for name in parameters_of(breaks) if seen.written.gradients[name] is None]):
         return None
@@ -95,7 +95,7 @@ def buffers_updated_twice(seen: Evidence) -> Fault | None:
 
 
 def attributes_updated_twice(seen: Evidence) -> Fault | None:
-    """Running state outside buffers. Any other fault changes that too, so this is tried when there is none."""
+    """Running state outside buffers. Any other fault changes that too, so this is a last resort."""
     if seen.plain is None:
         return None
     values, tolerance = seen.written.after_backward.attributes, min(seen.tolerance, FINE)

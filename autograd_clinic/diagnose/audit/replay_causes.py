@@ -163,8 +163,9 @@ def late_binding(seen: Mismatch) -> Cause | None:
     other_parameter = isinstance(seen.found.inputs and seen.found.inputs[0], Named)
     if not (seen.swap and seen.changed) and not (seen.rebound and other_parameter):
         return None
+    variables = names_text(seen.rebound or seen.changed[:1])
     return seen.cause(
-        f"{seen.swap or seen.symptom}, because {names_text(seen.rebound or seen.changed[:1])} had changed by then",
+        f"{seen.swap or seen.symptom}, because {variables} had changed by then",
         "A function looks its variables up when it runs. Pass the module itself to the checkpoint, or bind "
         "the loop's variables with `functools.partial` or default arguments.",
     )

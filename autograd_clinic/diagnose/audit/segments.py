@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..._torch.modules import CALL_METHODS
+from ..._torch.modules import calls_module
 from ..._torch.tensors import version_of
 from ..._torch.thread_state import unobserved
 from ...observe import Checkpoint
@@ -99,8 +99,8 @@ def _module_behind(function: Any, names: dict[nn.Module, str]) -> str | None:
     while isinstance(function, partial):
         candidates += [function.func, *function.args[:1]]
         function = function.func
-    if getattr(function, "__name__", "") in CALL_METHODS:
-        candidates.append(getattr(function, "__self__", None))
+    if calls_module(function):
+        candidates.append(function.__self__)
     return next((names[c] for c in candidates if isinstance(c, nn.Module) and c in names), None)
 
 

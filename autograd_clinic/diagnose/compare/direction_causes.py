@@ -1,4 +1,4 @@
-"""Rules for gradients that point another way. They follow the samples: in, through model and loss, and back."""
+"""Rules for gradients that point another way. They follow the samples from input to loss, and back."""
 
 from itertools import pairwise
 
@@ -105,7 +105,8 @@ def means_over_unequal_counts(seen: Turned) -> Cause | None:
 def unequal_sizes(seen: Turned) -> Cause | None:
     if not seen.by_micro_batch or len(set(seen.found.sizes)) < 2:
         return None
-    text = f"The micro-batches hold {numbers_text(seen.found.sizes)} samples, and are not weighted by their sizes."
+    sizes = numbers_text(seen.found.sizes)
+    text = f"The micro-batches hold {sizes} samples, and are not weighted by their sizes."
     scalings = seen.record.backwards[-1].scalings if seen.record.backwards else []
     return Cause(text + seen.effect, BY_TOTAL, scalings[-1].line if scalings else seen.run.line)
 

@@ -81,7 +81,8 @@ def outputs_differ(candidate: Samples, reference: Samples, tolerance: float) -> 
 def weights(candidate: Samples, reference: Samples, tolerance: float) -> list[float] | None:
     """How much each sample counts in the candidate's loss, where 1 is as in the reference's.
 
-    Empty if no sample could be matched, and None if what comes back to a sample is no multiple of what it should be."""
+    Empty if no sample could be matched, and None if what comes back is no multiple of what it should be.
+    """
     if (pair := _paired(candidate.gradients, reference.gradients)) is None:
         return []
     norms = pair[1].norm(dim=1)

@@ -80,7 +80,11 @@ def sum_against_mean(seen: Scaled) -> Cause | None:
         return None
     done = f"divided by {divisor:g}" if divisor != 1 else "never divided"
     text += f" The mean is over {wanted.divisor:g} {wanted.counted}, but the sum is {done}."
-    return Cause(text, f"Divide the sum by {wanted.divisor:g}.", (seen.scalings or [found])[-1].line)
+    return Cause(
+        text,
+        f"Divide the sum by {wanted.divisor:g}.",
+        seen.scalings[-1].line if seen.scalings else found.line,
+    )
 
 
 @scale_rule

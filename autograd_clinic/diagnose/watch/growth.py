@@ -255,8 +255,9 @@ class Growth:
         for retentions in list(groups.values())[:_MOST_FINDINGS]:
             retention, rate = retentions[0], sum(self.rates[retention] for retention in retentions)
             message = (
-                f"{_keeps(tensors[retention])} the tensors of earlier steps: about {size_text(rate)} more with "
-                f"each step, for {retention.span} steps, with no sign of levelling off. {_made(retention)}"
+                f"{_keeps(tensors[retention])} the tensors of earlier steps: about {size_text(rate)} more "
+                f"with each step, for {retention.span} steps, with no sign of levelling off. "
+                + _made(retention)
             )
             fix = "Keep a summary such as `.mean().item()`, clear the store, or use a `deque` with `maxlen`."
             found.append(_finding(_line(retention, tensors[retention]), "memory-growth", message, fix))

@@ -13,8 +13,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._torch.autograd import Region, sequential_segment
+from ..._torch.modules import calls_module
 from ...observe.graph import read_graph
 
+# A function can reach the whole program through its globals. Past these limits it counts as opaque.
 _MAX_DEPTH = 12
 _MAX_OBJECTS = 5000
 _CONTAINERS = (
@@ -31,7 +33,7 @@ _NO_GRADIENT = ("data", "detach", "device", "dim", "dtype", "item", "ndim", "num
 _MISSING = object()
 
 
-class Contents:
+class CheckpointTensors:
     """The ids of the tensors that a region uses (`sure`) or can get at (`maybe`).
 
     `behind` holds the leaves behind activations that it captures.
@@ -79,11 +81,7 @@ class Contents:
             self._visit(thing.func, sure, depth, [*thing.args, *args], thing.keywords | kwargs)
         elif inspect.ismethod(thing):
             owner = thing.__self__
-            if isinstance(owner, nn.Module) and thing.__name__ in (
-                "forward",
-                "__call__",
-                "_wrapped_call_impl",
-            ):
+            if calls_module(thing):
                 self._visit(owner, sure, depth, args, kwargs)
             elif _from_library(thing):
                 self._visit(owner, False, depth)

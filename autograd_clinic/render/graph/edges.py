@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass
 
 from ..._torch.autograd import Node
+from ..._torch.tensors import NotAView
 
 
 @dataclass(eq=False)
@@ -13,17 +14,14 @@ class _Function:
 
 
 @dataclass(eq=False)
-class _Output:
+class _Output(NotAView):
     grad_fn: _Function
 
     def size(self) -> tuple[int, ...]:
         return ()
 
-    def _is_view(self) -> bool:
-        return False
 
-
-def arrows(nodes: list[Node]) -> list[tuple[int, int]]:
+def edges(nodes: list[Node]) -> list[tuple[int, int]]:
     """The (from, to) positions of every arrow that `torchviz.make_dot` draws between these nodes.
 
     torchviz gets a copy with no tensors in it: on the real graph it unpacks what custom functions saved,
