@@ -19,7 +19,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_SIGNALS = sorted(map(int, signal.valid_signals()), key=lambda number: number != signal.SIGINT)
+_SIGNALS = sorted(map(int, signal.valid_signals()))
 _held: dict[int, "_Guard"] = {}
 
 
@@ -116,10 +116,13 @@ _UNINTERRUPTIBLE = {id(f.__code__) for f in (uninterruptible(id), Context.__ente
 
 
 class _Guard:
+    has_fired = is_retired = False
+
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.has_fired = True
         if _is_uninterruptible(frame):
             _held[number] = self
         else:
@@ -146,16 +149,25 @@ def _needs_guards(caller: FrameType | None) -> bool:
 
 def _add_guards(guards: dict[int, _Guard]) -> None:
     for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
-        if callable(handler) and not isinstance(handler, _Guard):
+        if isinstance(handler, _Guard):
+            if not handler.is_retired:
+                continue
+            handler = handler.handler
+        if callable(handler):
             guards[number] = _Guard(handler)
             _signal.signal(number, guards[number])
 
 
 def _remove_guards(guards: dict[int, _Guard]) -> None:
-    """A handler that has been put back may raise at once, and the others must go back all the same."""
+    """A handler that has been put back may raise at once, so those that are likely to go last.
+
+    A guard that stays all the same, or that other code puts back, passes signals on until the next call.
+    """
+    for guard in guards.values():
+        guard.is_retired = True
     if guards and threading.current_thread() is threading.main_thread():
         try:
-            number = next(reversed(guards))
+            number = min(guards, key=lambda number: (guards[number].has_fired, number == signal.SIGINT))
             if _signal.getsignal(number) is guards[number]:
                 _signal.signal(number, guards[number].handler)
             del guards[number]

@@ -35,6 +35,14 @@ def is_sharded(module: nn.Module) -> bool:
     return any(base.__name__ in _SHARDED for base in type(module).__mro__)
 
 
+def reshard(module: Any, abandon_step: bool = False) -> None:
+    """Have FSDP2 put its own shards back into a module, so that its state and the module's tables agree."""
+    if abandon_step and hasattr(module, "reset_iter_state") and module._get_fsdp_state()._is_root:
+        module.reset_iter_state()
+    if hasattr(module, "reshard"):
+        module.reshard()
+
+
 def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:

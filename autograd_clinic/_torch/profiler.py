@@ -91,7 +91,7 @@ def profiler_reserved(wait: bool = True) -> Iterator[None]:
                 "profiler at a time. Let each block finish before the next begins."
             )
     try:
-        if torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
+        if _is_profiling():
             raise ProfilerBusy(
                 "Memory cannot be measured inside another profiler or another track_memory block: PyTorch "
                 "runs one profiler at a time, and the outer one would lose its events. Run them in turn."
@@ -100,6 +100,10 @@ def profiler_reserved(wait: bool = True) -> Iterator[None]:
         yield
     finally:
         _one_at_a_time.release()
+
+
+def _is_profiling() -> bool:
+    return torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 The engine hands a copy of it to the thread that runs backward, as on CUDA. `threading.local` stays behind.
 """
 
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -97,6 +98,7 @@ def repaired_after_interrupt() -> Iterator[None]:
     dispatch_flags = {name: value for name, value in vars(_python_dispatch).items() if "_is_in_" in name}
     autocast = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES]
     autocast_depth, autocast_caches = _autocast_depth(), torch.is_autocast_cache_enabled()
+    keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
     try:
         yield
     except BaseException as error:
@@ -117,6 +119,8 @@ def repaired_after_interrupt() -> Iterator[None]:
             torch.autocast_decrement_nesting()
         torch.set_autocast_cache_enabled(autocast_caches)
         torch.clear_autocast_cache()
+        _set_keys(keys[0], _C._dispatch_tls_local_include_set(), _C._dispatch_tls_set_dispatch_key_included)
+        _set_keys(keys[1], _C._dispatch_tls_local_exclude_set(), _C._dispatch_tls_set_dispatch_key_excluded)
         raise
 
 
@@ -143,6 +147,13 @@ def _take_saved_tensor_hooks() -> list[Any]:
 def _add_saved_tensor_hooks(hooks: list[Any]) -> None:
     for pack, unpack in reversed(hooks):
         _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def _set_keys(wanted: Any, now: Any, set_key: Callable[[Any, bool], None]) -> None:
+    """A C++ guard that dies with its frame, and so too late, puts back the dispatch keys of its own time."""
+    for keys, on in (wanted - now, True), (now - wanted, False):
+        for name in re.findall(r"\w+", str(keys))[1:]:  # as in "DispatchKeySet(Python, PreDispatch)"
+            set_key(_C._parse_dispatch_key(name), on)
 
 
 def _autocast_depth() -> int:

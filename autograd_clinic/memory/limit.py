@@ -1,6 +1,7 @@
 """Keeps the profiler's record bounded. It grows with all that PyTorch does, inner loops included."""
 
-from collections import Counter
+import sys
+from collections import defaultdict
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ _MODULES = 3  # calls of modules likewise: most only wrap a call that is counted
 _TENSORS = 8  # in a list that is taken or returned likewise: each is one small inner operation
 _PER_TIME_STEP = 5  # operations' worth of record in each layer of an unfused recurrent network
 _RECURRENT = {"gru", "lstm", "rnn_tanh", "rnn_relu"}
-_SPLITTING = {"unbind", "split", "chunk", "tensor_split", "__iter__"}
+_SPLITTING = {"unbind", "split"}
 
 
 class TooManyOperations(Stop):
@@ -30,11 +31,11 @@ class OperationLimit(Listener):
 
     def __init__(self, limit: int) -> None:
         self.limit, self.first_node = limit, next_node_number()
-        self.counts: dict[str, float] = Counter()  # type: ignore[assignment]
+        self.counts: dict[str, float] = defaultdict(float)
 
     def before_operation(self, function: Any, name: str, args: Any, kwargs: Any) -> None:
         """A call that loops inside PyTorch cannot be stopped half way, so it is judged beforehand."""
-        if name == "__get__":
+        if name in ("__get__", "_set_grad_enabled"):  # stopping the second would leave `no_grad` on
             return
         cost = 1.0
         if args and type(args[0]) in (list, tuple):
@@ -65,7 +66,7 @@ class OperationLimit(Listener):
         self._check(max(self.counts[way], (next_node_number() - self.first_node) / _NODES))
 
     def _check(self, count: float) -> None:
-        if count > self.limit:
+        if count > self.limit and not isinstance(sys.exception(), TooManyOperations):  # let clean-up code run
             raise TooManyOperations(
                 f"track_memory stopped at {self.limit:,} tensor operations, those inside PyTorch's own loops "
                 "included, because its record grows with each one. Measure a few steps, which show the same "
@@ -83,14 +84,9 @@ def _time_steps(args: Any) -> int:
 
 
 def _most_pieces(name: str, args: Any, kwargs: Any) -> int:
-    if not args or not isinstance(args[0], Tensor) or args[0].is_nested or not args[0].dim():
-        return 0
-    number = args[1] if len(args) > 1 and name != "unbind" else 1
-    dim = kwargs.get("dim", next(iter(args[1 if name == "unbind" else 2 :]), 0))
-    if not isinstance(number, int) or not isinstance(dim, int) or not -args[0].dim() <= dim < args[0].dim():
-        return 0
-    return (
-        min(number, args[0].shape[dim])
-        if name in ("chunk", "tensor_split")
-        else args[0].shape[dim] // max(number, 1)
-    )
+    """How many views `unbind(dim)` or `split(size, dim)` would make. Other forms are counted afterwards."""
+    tensor, *options = args or [None]
+    size = options.pop(0) if name == "split" and options else 1
+    dim = kwargs.get("dim", options[0] if options else 0)
+    plain = isinstance(tensor, Tensor) and not tensor.is_nested and type(size) is int and type(dim) is int
+    return tensor.shape[dim] // max(size, 1) if plain and -tensor.dim() <= dim < tensor.dim() else 0

@@ -25,7 +25,7 @@ class Observer(TorchFunctionMode):
         self.stretch: Stretch | None = None
         self._before_update: tuple[Stretch | None, bool] | None = None  # and whether the mode stepped aside
         self._place = len(function_modes())
-        self._audience: dict[str, list[Listener]] = {}
+        self._audience: dict[str, list[Listener]] = {name: [] for name in EVENTS}
         self._before: list[Listener] = []
         self._after: list[Listener] = []
         self._publishing = False

@@ -64,8 +64,10 @@ def _slots(path: str, owner: Any, hooks: bool) -> Iterator[tuple[str, Callable[[
     elif kind is functools.partial:
         yield from ((f"{path}.{part}", bind(getattr, owner, part)) for part in ("func", "args", "keywords"))
     elif issubclass(kind, dict):
-        for key, _ in zip(dict.keys(owner), range(_ITEMS), strict=False):
-            yield f"{path}[{key!r}]", bind(dict.get, owner, key)
+        for key, index in zip(dict.keys(owner), range(_ITEMS), strict=False):
+            # Printing an optimizer's key, which is a parameter, would take long and say little.
+            text = f"<parameter {index}>" if issubclass(type(key), Tensor) else repr(key)
+            yield f"{path}[{text}]", bind(dict.get, owner, key)
     elif issubclass(kind, list | tuple | deque):
         for index in range(min(len(owner), _ITEMS)):
             yield f"{path}[{index}]", bind(owner.__getitem__, index)

@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._interrupts import uninterruptible
-from .._torch.modules import member_tables
+from .._torch.modules import is_sharded, member_tables, reshard
 from .._torch.thread_state import no_dispatch_modes, no_function_modes
 from ..observe import Backward, Listener, Stop, Stretch
 from ..observe.graph import leaves_behind
@@ -43,6 +43,7 @@ class Snapshot(Listener):
     def __init__(self) -> None:
         self.tensors = SavedTensors()
         self.elsewhere: set[nn.Module] = set()  # its modules that ran on another thread
+        self._sharded: list[nn.Module] = []
         self._known: dict[int, object] = {}
         self._gradients = WeakIdKeyDictionary()  # weak, so that leaves made by the step are freed as usual
         self._generators = remember_global_generators()
@@ -68,7 +69,8 @@ class Snapshot(Listener):
         """Go back to the remembered state, but with no gradients."""
         for leaf in self._gradients:
             leaf.grad = None
-        self._run([*self._containers, *(saved.put_back for saved in self.tensors.by_id.values())])
+        settle = [partial(reshard, module, abandon_step=True) for module in self._sharded]
+        self._run([*settle, *(saved.put_back for saved in self.tensors.by_id.values()), *self._containers])
 
     @uninterruptible
     def rewind_weights(self) -> None:
@@ -114,9 +116,9 @@ class Snapshot(Listener):
         self.include(scaler)
 
     def _run(self, actions: list[Undo]) -> None:
-        """All of them, even if one fails."""
+        """All of them in order, even if one fails."""
         with no_function_modes(), no_dispatch_modes(), ExitStack() as stack:
-            for action in *self._generators, *actions:
+            for action in reversed([*actions, *self._generators]):
                 stack.callback(action)
 
     def _is_new(self, thing: object) -> bool:
@@ -126,6 +128,9 @@ class Snapshot(Listener):
 
     def _include_module(self, root: nn.Module) -> None:
         modules, tensors = list(filter(self._is_new, root.modules())), []
+        for module in filter(is_sharded, modules):
+            reshard(module)
+            self._sharded.append(module)
         for module in modules:
             for value in vars(module), *vars(module).values():
                 if type(value) in (list, set, deque) or isinstance(value, dict):

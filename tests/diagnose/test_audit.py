@@ -377,3 +377,16 @@ def test_names_stay_text_in_html():
     model = nn.ModuleDict({"<img src=x>": nn.Linear(8, 8)})
     html = audit(model, lambda: reentrant(model["<img src=x>"], torch.ones(8)).sum())._repr_html_()
     assert "&lt;img src=x&gt;" in html and "<img" not in html
+
+
+@pytest.mark.parametrize("broken", [True, False])
+def test_a_step_that_runs_backward_and_returns_a_detached_loss(broken):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1)), torch.randn(4, 8)
+
+    def training_step():
+        (loss := model[1](checkpoint(model[0], x, use_reentrant=broken)).sum()).backward()
+        return loss.detach()
+
+    report = audit(model, training_step)
+    assert [finding.code for finding in report.findings] == (["missing-gradient"] if broken else [])
+    assert not report.unchecked

@@ -335,3 +335,84 @@ def test_the_manual_runs():
     page, names = (Path(__file__).parents[2] / "docs" / "fit_memory.md").read_text(encoding="utf-8"), {}
     exec(page.split("```python\n")[1].split("```")[0], names)
     assert 0 < len(names["plan"].blocks) < 6 and names["trace"].total_peak == names["plan"].total_peak
+
+
+@pytest.mark.parametrize("name", ["unequal", "resnet", "in place"])
+def test_a_plans_peak_holds_whatever_was_applied_before(name):
+    model, step = MODELS[name]()
+    floor, plain = least(model, step), measured(model, step)
+    for share in 0.6, 0, 0.3, 1:
+        before, forwards = measured(model, step), [vars(module).get("forward") for module in model.modules()]
+        plan = fit_memory(model, step, floor + int(share * (plain - floor)))
+        assert [vars(module).get("forward") for module in model.modules()] == forwards
+        assert measured(model, step) == before
+        plan.apply()
+        assert measured(model, step) == plan.total_peak <= plan.budget
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_least_peak_is_reachable(seed):
+    """Small blocks gain little or nothing from a checkpoint, so the least plan is often the plain step."""
+    chance = random.Random(seed)
+    blocks = [
+        mlp(chance.choice([2, 8, 64]), chance.choice([nn.Identity, nn.Tanh])) for _ in range(2 + 2 * seed)
+    ]
+    model, step = stepping(nn.Sequential(*blocks), chance.choice([1, 4, 64]), 32)
+    optimizer = torch.optim.Adam(model.parameters()) if seed % 2 else None
+    plan = fit_memory(model, step, floor := least(model, step, optimizer), optimizer)
+    plan.apply()
+    assert measured(model, step, optimizer) == plan.total_peak <= floor
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "unequal",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("resnet", "siblings", "in place", "llama")),
+    ],
+)
+def test_an_applied_plan_compiles_whole(name):
+    model, step = MODELS[name]()
+    plan, expected, graphs = fit_memory(model, step, least(model, step)), outcome(model, step), []
+    plan.apply()
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend=backend, fullgraph=True)
+    torch.testing.assert_close(outcome(model, compiled), expected, rtol=1e-3, atol=1e-5)
+    assert len(graphs) == 1 and graphs[0].count("tag_activation_checkpoint(") >= len(plan.blocks) > 0
+    assert not torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
+
+
+@pytest.mark.slow
+def test_hundreds_of_blocks_get_a_tight_plan():
+    model, step = stepping(nn.Sequential(*(mlp(hidden) for hidden in (32, 64, 48) * 100)), 64, 32)
+    plain = measured(model, step)
+    plan = fit_memory(model, step, plain * 6 // 10)
+    plan.apply()
+    assert plan.budget - plain / 300 < measured(model, step) == plan.total_peak <= plan.budget
+
+
+@pytest.mark.parametrize("returned", [lambda loss: loss, torch.Tensor.detach, torch.Tensor.item])
+def test_a_step_that_calls_backward_is_told_so(returned):
+    model, step = MODELS["unequal"]()
+    with pytest.raises(ValueError, match="calls backward itself"):
+        fit_memory(model, lambda: [(loss := step()).backward(), returned(loss)][1], "1 GB")
+
+
+@pytest.mark.parametrize("batches", [1, 2, 3])
+@pytest.mark.parametrize("way", ["next", "pop", "loop"])
+def test_a_step_that_uses_up_its_data_is_told_so(batches, way):
+    model, _ = MODELS["unequal"]()
+    data = [torch.randn(4, 32) for _ in range(batches)]
+    iterator = iter(data)
+    step = {
+        "next": lambda: model(next(iterator)).sum(),
+        "pop": lambda: model(data.pop()).sum(),
+        "loop": lambda: sum(model(x).sum() for x in iterator),
+    }[way]
+    with pytest.raises(ValueError, match="fetch the batch outside"):
+        fit_memory(model, step, "1 GB")

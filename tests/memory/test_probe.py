@@ -11,10 +11,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from autograd_clinic._torch import UnsupportedTorch, profiler
-from helpers import track_memory
+from helpers import run_ranks, track_memory
 
 MODES = [None, True, False]
 
@@ -364,3 +365,90 @@ def test_cuda_work_has_finished_when_the_block_ends():
         for _ in range(20):
             x @ x
     assert torch.cuda.current_stream().query()
+
+
+class TestTheLimitCoversLoopsInsidePyTorch:
+    def refused(self, work, limit=50):
+        with pytest.raises(RuntimeError, match="max_operations"), track_memory(max_operations=limit):
+            work()
+        assert torch.is_grad_enabled()
+
+    @pytest.mark.parametrize("kind", [nn.GRU, nn.RNN, nn.LSTM])
+    @pytest.mark.parametrize("packed", [False, True])
+    def test_a_long_recurrent_call_never_starts(self, kind, packed):
+        model, x = kind(8, 16, batch_first=True), torch.randn(2, 500, 8)
+        if packed:
+            x = nn.utils.rnn.pack_padded_sequence(x, [500, 3], batch_first=True)
+        first = torch.autograd._get_sequence_nr()
+        self.refused(lambda: model(x))
+        assert torch.autograd._get_sequence_nr() - first < 10  # no time step has made its nodes
+        with track_memory(max_operations=50) as trace:
+            model(torch.randn(500, 2, 8))  # a wide batch is no long loop
+        assert trace.peak
+
+    def test_short_recurrent_calls_add_up_without_a_graph(self):
+        model, x = nn.GRU(8, 16), torch.randn(5, 2, 8)
+        self.refused(torch.no_grad()(lambda: [model(x) for _ in range(5)]), limit=100)
+
+    def test_backward_passes_through_an_older_graph(self):
+        y = torch.ones(2, requires_grad=True)
+        for _ in range(100):
+            y = y.sin()
+        self.refused(lambda: [y.backward(y, retain_graph=True) for _ in range(3)])
+
+    def test_updates(self):
+        optimizer = torch.optim.SGD(nn.Sequential(*(nn.Linear(1, 1) for _ in range(10))).parameters())
+        self.refused(lambda: [optimizer.step() for _ in range(10)])
+
+    def test_long_lists(self):
+        x = torch.ones(1000, 1)
+        rows = list(x)
+        for work in x.unbind, lambda: x.split(1), lambda: torch.stack(rows), lambda: torch._foreach_neg(rows):
+            self.refused(work)
+        with track_memory(max_operations=50):
+            assert len(x.chunk(4)) == len(x.split(250)) == 4 * len(x.unbind(1))
+
+
+def test_fake_tensors_are_refused():
+    with FakeTensorMode():
+        model, x = nn.Linear(4, 4), torch.ones(4)
+        with pytest.raises(ValueError, match="Fake tensors"), track_memory():
+            pass
+    with pytest.raises(ValueError, match="Fake tensors"), track_memory(model):
+        pass
+    with pytest.raises(RuntimeError, match="Fake tensors"), track_memory(), x.fake_mode:
+        model(x)
+
+
+def under_ddp(rank, world_size):
+    """For each case: the total peak, and that of a trace which saw the wrapper make its buckets."""
+
+    def make():
+        return nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
+
+    def steps(model, count):
+        for _ in range(count):
+            model.zero_grad(set_to_none=not views)
+            model(x).sum().backward()
+
+    x, results = torch.randn(4, 256), {}
+    for views, earlier in (False, 0), (False, 1), (False, 3), (True, 3):
+        with track_memory(inner := make()) as witness:
+            steps(nn.parallel.DistributedDataParallel(inner, gradient_as_bucket_view=views), 6)
+        steps(wrapper := nn.parallel.DistributedDataParallel(make(), gradient_as_bucket_view=views), earlier)
+        with track_memory(wrapper) as trace:
+            steps(wrapper, 3)
+        totals = [sum(sizes) for sizes in zip(*witness.timeline()[1].values(), strict=True)]
+        late = totals[len(totals) * 2 // 3 :]  # after the wrapper has copied the weights and settled
+        results[views, earlier] = trace.total_peak, max(late), trace.breakdown["gradients"]
+    return results
+
+
+@pytest.mark.slow
+def test_ddps_buckets_count_once():
+    weights = 4 * (256 * 256 + 256) * 4
+    for (views, _), (peak, witnessed, gradients) in run_ranks(under_ddp, backend="gloo", timeout=300)[
+        0
+    ].items():
+        assert peak == pytest.approx(witnessed, rel=0.005)
+        assert gradients == pytest.approx(weights if views else 2 * weights, rel=0.005)

@@ -4,6 +4,7 @@ import re
 import warnings
 from dataclasses import dataclass
 
+from ..._interrupts import uninterruptible
 from ..._torch.autograd import Node
 from ..._torch.tensors import NotAView
 
@@ -21,6 +22,7 @@ class _Output(NotAView):
         return ()
 
 
+@uninterruptible  # it imports torchviz, and changes the warning filters
 def edges(nodes: list[Node]) -> list[tuple[int, int]]:
     """The (from, to) positions of every arrow that `torchviz.make_dot` draws between these nodes.
 
