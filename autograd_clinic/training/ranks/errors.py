@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 from ...observe.source import Line
 
+_FRAMES_SHOWN = 12  # enough to get from inside a collective call to the user's line
+
 
 class RankError(RuntimeError):
     """A rank raised an exception, or its process ended. `rank` says which."""
@@ -25,8 +27,8 @@ def raised(failures: Mapping[int, tuple[str, str]]) -> RankError:
     summary, traceback = failures[first]
     lines = [f"Rank {first} raised {summary}", "", _name_cells(traceback).rstrip()]
     for rank in others:
-        same = failures[rank][0] == summary
-        lines.append(f"Rank {rank} raised {'the same.' if same else failures[rank][0]}")
+        other, _ = failures[rank]
+        lines.append(f"Rank {rank} raised {'the same.' if other == summary else other}")
     return RankError("\n".join(lines), first)
 
 
@@ -49,7 +51,7 @@ def timed_out(timeout: float, stacks: Mapping[int, str]) -> RankTimeout:
     ]
     for rank, stack in stacks.items():
         frames = [line for line in stack.splitlines() if line.startswith("  File")]
-        where = "".join(f"\n{frame}" for frame in frames[:12])
+        where = "".join(f"\n{frame}" for frame in frames[:_FRAMES_SHOWN])
         lines.append(f"Rank {rank} had not returned" + (f"; innermost call first:{where}" if where else "."))
     return RankTimeout(_name_cells("\n".join(lines)))
 

@@ -6,8 +6,7 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from io import BytesIO
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -15,13 +14,14 @@ from typing import Any
 
 import cloudpickle
 
+from ..._interrupts import contextmanager, is_interrupt
 from ...observe.source import is_own
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: BytesIO, undo: ExitStack) -> None:
+    def __init__(self, file: BytesIO, registered: list[ModuleType]) -> None:
         super().__init__(file)
-        self.undo = undo
+        self.registered = registered
         self.seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
 
     def reducer_override(self, value: object) -> Any:
@@ -30,9 +30,20 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, FunctionType | type) and value.__module__ not in self.seen:
             self.seen.add(value.__module__)
             if (home := sys.modules.get(value.__module__)) and not _importable(home):
+                self.registered.append(home)  # first, since an interrupt may come between the two
                 cloudpickle.register_pickle_by_value(home)
-                self.undo.callback(cloudpickle.unregister_pickle_by_value, home)
         return super().reducer_override(value)
+
+
+@contextmanager
+def _unregistered_afterwards() -> Iterator[list[ModuleType]]:
+    modules: list[ModuleType] = []
+    try:
+        yield modules
+    finally:
+        for module in modules:
+            if module.__name__ in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.unregister_pickle_by_value(module)
 
 
 def pack(fn: Callable[..., object], timeout: float | None, **settings: object) -> bytes:
@@ -55,9 +66,11 @@ def _pickled(fn: Callable[..., object]) -> bytes:
     if not callable(fn):
         raise TypeError(f"Expected a function fn(rank, world_size), not {fn!r}. Pass it without calling it.")
     try:
-        with ExitStack() as undo:
-            _Pickler(packed := BytesIO(), undo).dump(fn)
+        with _unregistered_afterwards() as registered:
+            _Pickler(packed := BytesIO(), registered).dump(fn)
     except Exception as error:
+        if is_interrupt(error):
+            raise
         raise TypeError(
             f"The function cannot be sent to the ranks: {error}. It is copied with every variable that it "
             "mentions. Create files, locks, generators and widgets inside it, or leave them out."

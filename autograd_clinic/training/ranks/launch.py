@@ -8,20 +8,23 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from ..._interrupts import allow_interrupt, contextmanager, uninterruptible
 from . import errors
 from .job import pack
-from .processes import Forked, Spawned, end_idle_parents, environment
+from .processes import POLL_SECONDS, Forked, Spawned, end_idle_parents, environment
 
 T = TypeVar("T")
 
 CAN_FORK = sys.platform == "linux"
+_LONGEST_TIMEOUT = 1e6  # seconds; more counts as none, since it can overflow the ranks' timers
+_DEATH_SECONDS = 0.2  # a rank that dies makes the others raise, and its death may be reported this much later
 
 
 def run_ranks(
@@ -43,12 +46,17 @@ def run_ranks(
     The processes form a group: NCCL if there is a GPU for each, and otherwise gloo on the CPU. `timeout`
     is in seconds, covers the whole call, and may be None.
     """
+    with _for_one_job(world_size, backend) as ranks:
+        return ranks.run(fn, timeout)
+
+
+@contextmanager
+def _for_one_job(world_size: int, backend: str | None) -> Iterator["Ranks"]:
     ranks = Ranks(world_size, backend)
     if CAN_FORK and ranks.backend == "gloo":
         ranks._start = Forked
-    try:
-        return ranks.run(fn, timeout)
-    finally:
+    with ranks._stopped_after_fault():
+        yield ranks
         ranks.close()
 
 
@@ -67,23 +75,33 @@ class Ranks:
     def run(self, fn: Callable[[int, int], T], timeout: float | None = 60) -> list[T]:
         if timeout is not None and not (isinstance(timeout, SupportsFloat) and timeout > 0):
             raise ValueError(f"timeout is a number of seconds above 0, or None, not {timeout!r}.")
-        timeout = None if timeout is None or timeout > 1e6 else float(timeout)
+        timeout = None if timeout is None or timeout > _LONGEST_TIMEOUT else float(timeout)
         deadline = time.monotonic() + (timeout or math.inf)
-        settings = environment(self.backend, self.world_size)
-        job = pack(fn, timeout, environment=settings, backend=self.backend, world_size=self.world_size)
-        with self._busy:
-            try:
-                if self._group is not None and self._group.deaths():
-                    self.close()
-                if self._group is None:
-                    atexit.register(self.close)
-                    self._group = _Group(self._start, self.world_size, settings)
-                return self._group.run(job, timeout or math.inf, deadline)
-            except BaseException:
-                self.close(after_fault=True)
-                end_idle_parents()
-                raise
+        with self._busy, self._stopped_after_fault():
+            settings = environment(self.backend, self.world_size)
+            job = pack(fn, timeout, environment=settings, backend=self.backend, world_size=self.world_size)
+            return self._living_group(settings).run(job, timeout or math.inf, deadline)
 
+    @contextmanager
+    def _stopped_after_fault(self) -> Iterator[None]:
+        try:
+            yield
+            allow_interrupt()  # one that came as the job ended counts as a fault too
+        except BaseException:
+            self.close(after_fault=True)
+            end_idle_parents()
+            raise
+
+    @uninterruptible
+    def _living_group(self, settings: dict[str, str]) -> "_Group":
+        if self._group is not None and self._group.deaths():
+            self.close()
+        if self._group is None:
+            atexit.register(self.close)
+            self._group = _Group(self._start, self.world_size, settings)
+        return self._group
+
+    @uninterruptible
     def close(self, *, after_fault: bool = False) -> None:
         group, self._group = self._group, None
         atexit.unregister(self.close)
@@ -129,7 +147,7 @@ class _Group:
                         timeout, {r: stacks.get(r, "") for r in self.ranks if r not in results}
                     )
                 self.relay(whole_lines=True)
-                time.sleep(0.005)
+                time.sleep(POLL_SECONDS)
         finally:
             self.relay(whole_lines=False)
         values = [pickle.loads(path.read_bytes()) for path in results.values()]
@@ -140,11 +158,12 @@ class _Group:
     def files(self, kind: str) -> dict[int, Path]:
         return {rank: path for rank in self.ranks if (path := self.folder / f"{kind}-{rank}").exists()}
 
+    @uninterruptible  # an interrupt in `Popen.poll` can leave its lock held, and `wait` would then hang
     def deaths(self) -> dict[int, int]:
         return {rank: code for rank in self.ranks if (code := self.processes.exit_code(rank)) is not None}
 
     def fault(self) -> errors.RankError:
-        time.sleep(0.2)  # a rank that dies makes the others raise, and its death is the news
+        time.sleep(_DEATH_SECONDS)
         if deaths := self.deaths():
             return errors.died(*next(iter(deaths.items())))
         return errors.raised({rank: pickle.loads(p.read_bytes()) for rank, p in self.files("error").items()})

@@ -11,9 +11,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from ..._interrupts import uninterruptible
+
 Process = subprocess.Popen[bytes]
 
-_IDLE_SECONDS = 300
+POLL_SECONDS = 0.003  # small beside the quickest job, and costs little CPU
+_IDLE_SECONDS = 300  # time to read a cell's output and run the next
+_STOP_SECONDS = 1  # for a parent to end its ranks; interrupts wait meanwhile
 
 
 def environment(backend: str, world_size: int) -> dict[str, str]:
@@ -22,7 +26,9 @@ def environment(backend: str, world_size: int) -> dict[str, str]:
         settings |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     settings |= os.environ
     settings |= {"WORLD_SIZE": str(world_size), "PYTHONIOENCODING": "utf-8"}
-    return settings | ({"CUDA_VISIBLE_DEVICES": "-1"} if backend == "gloo" else {})
+    if backend == "gloo":
+        settings["CUDA_VISIBLE_DEVICES"] = "-1"
+    return settings
 
 
 def _start(arguments: list[str], settings: dict[str, str], errors: Path) -> Process:
@@ -64,6 +70,7 @@ class Spawned:
         self.folder, self.world_size, self.settings = folder, world_size, settings
         self.ranks: list[Process] = []
 
+    @uninterruptible
     def begin_job(self) -> None:
         for rank in range(len(self.ranks), self.world_size):
             errors = self.folder / f"stderr-{rank}"
@@ -83,31 +90,35 @@ class Forked:
     """Ranks for one job, forked from a parent that has only imported PyTorch. The parent stays a while."""
 
     def __init__(self, folder: Path, world_size: int, settings: dict[str, str]) -> None:
-        self.folder, self.world_size = folder, world_size
-        self.parent = _take_idle_parent() or _start([], settings, folder / "stderr-0")
+        self.folder, self.world_size, self.settings = folder, world_size, settings
+        self.parent: Process | None = None
 
+    @uninterruptible
     def begin_job(self) -> None:
-        self._order(self.world_size)
+        self.parent = _take_idle_parent() or _start([], self.settings, self.folder / "stderr-0")
+        _tell(self.parent, self._order(self.world_size))
 
-    def _order(self, ranks: int) -> None:
-        _tell(self.parent, json.dumps([str(self.folder), ranks]).encode() + b"\n")
+    def _order(self, ranks: int) -> bytes:
+        return json.dumps([str(self.folder), ranks]).encode() + b"\n"
 
     def exit_code(self, rank: int) -> int | None:
+        assert self.parent is not None
         record = self.folder / f"exit-{rank}"
         return int(record.read_bytes()) if record.exists() else self.parent.poll()
 
     def stop(self, *, after_fault: bool) -> None:
-        ended = False
-        try:
-            self._order(0)
-            deadline = time.monotonic() + 1
-            while not (ended := (self.folder / "ended").exists()) and time.monotonic() < deadline:
-                time.sleep(0.002)
-        finally:
-            if ended and not after_fault:
-                _keep_idle(self.parent)
-            else:
-                _kill(self.parent)
+        if self.parent is None:
+            return
+        ended = self.folder / "ended"
+        if (self.folder / "forked").exists():  # only the parent can wait until its ranks are gone
+            _tell(self.parent, self._order(0))
+            deadline = time.monotonic() + _STOP_SECONDS
+            while not ended.exists() and self.parent.poll() is None and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
+        if ended.exists() and not after_fault:
+            _keep_idle(self.parent)
+        else:
+            _kill(self.parent)
 
 
 _idle: list[tuple[Process, threading.Timer]] = []
@@ -134,6 +145,7 @@ def _keep_idle(parent: Process) -> None:
 
 
 @atexit.register
+@uninterruptible
 def end_idle_parents() -> None:
     while parent := _take_idle_parent():
         _kill(parent)

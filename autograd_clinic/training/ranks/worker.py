@@ -5,6 +5,7 @@ and doubles as a lifeline: it closes when the caller dies, however that happens.
 """
 
 import faulthandler
+import io
 import json
 import linecache
 import os
@@ -19,6 +20,9 @@ import time
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
+
+_STACK_SECONDS = 0.25  # a rank writes its stack this long before the deadline, for the caller to find
+_CHECK_SECONDS = 0.02  # between looks for a dead rank: well within the time that the caller allows for it
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -65,7 +69,8 @@ def _run_job(folder: Path, rank: int) -> None:
     linecache.cache.update(job["cells"])
     with (folder / f"stack-{rank}").open("w") as stack:
         if job["deadline"] is not None:
-            faulthandler.dump_traceback_later(max(0.01, job["deadline"] - time.time() - 0.25), file=stack)
+            wait = job["deadline"] - time.time() - _STACK_SECONDS
+            faulthandler.dump_traceback_later(max(wait, 0.01), file=stack)  # it refuses a wait of zero
         try:
             os.chdir(job["directory"])
             if not dist.is_initialized():
@@ -121,13 +126,15 @@ def _be_forked_rank(folder: Path, rank: int) -> NoReturn:
 
 def be_parent() -> NoReturn:
     """Import PyTorch once, then fork fresh ranks for each order. An order for none ends those that run."""
-    import torch._dynamo  # noqa: F401  # the first checkpoint or optimizer would import it, slowly
+    import torch
 
+    torch.compiler.disable()  # imports the compiler, as each rank's first checkpoint or optimizer would
+    orders = io.FileIO(0)  # unbuffered, or `select` would miss an order that came with the one before
     folder: Path | None = None
     ranks: dict[int, int] = {}  # by process id
     while True:
-        if select.select([0], [], [], 0.02 if ranks else None)[0]:
-            line = sys.stdin.readline()
+        if select.select([0], [], [], _CHECK_SECONDS if ranks else None)[0]:
+            line = orders.readline()
             for process in ranks:
                 os.kill(process, signal.SIGKILL)
                 os.waitpid(process, 0)
@@ -135,10 +142,12 @@ def be_parent() -> NoReturn:
                 _quit(folder)
             name, count = json.loads(line)
             folder, ranks = Path(name), {}
+            (folder / ("forked" if count else "ended")).write_bytes(b"")
             for rank in range(count):
-                ranks[os.fork() or _be_forked_rank(folder, rank)] = rank
-            if not count:
-                _write(folder / "ended", b"")
+                process = os.fork()
+                if process == 0:
+                    _be_forked_rank(folder, rank)
+                ranks[process] = rank
         for process in list(ranks):
             ended, status = os.waitpid(process, os.WNOHANG)
             if ended and folder is not None:
