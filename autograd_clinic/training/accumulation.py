@@ -14,7 +14,6 @@ are summed and then divided, and only then are the two added.
 
 import math
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any, TypeVar
@@ -23,11 +22,15 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from .accumulation_ranks import Ranks, Totals
+from .._interrupts import contextmanager
+from ..observe.graph import leaves_behind
+from .replicas import Replicas, Totals
+from .undo import EarlierGradients, undone_on_failure
 
 Batch = TypeVar("Batch")
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_LARGEST_SHARE = 2  # backward starts from at most this many means, which leaves float16 its headroom
 _ORDER = "The call is accumulate(model, micro_batches, loss_fn)."
 _CONTRACT = "loss_fn must return (summed loss, count), as in `loss.sum(), len(labels)`"
 
@@ -44,32 +47,42 @@ def accumulate(
     `loss_fn(batch)` returns the summed loss, and the count that a mean would divide it by: samples, real
     tokens or class weights. With a `scaler` the gradients are scaled, as by `scaler.scale(loss).backward()`.
     Under DistributedDataParallel, every rank makes this call and the totals cover all ranks.
-    After an error, `.grad` is as it was.
+    After an error or an interrupt, `.grad` and the random state are as they were.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}. {_ORDER}")
+    totals = Totals()
+    with _one_update(model, totals, scaler) as gradient:
+        if not callable(loss_fn):
+            raise TypeError(f"loss_fn must be a function, not {type(loss_fn).__name__}. {_ORDER}")
+        for batch in micro_batches:
+            loss, count = _checked(loss_fn(batch))
+            totals.batches += 1
+            # A micro-batch with nothing to count may have a constant loss, or the mean of nothing.
+            if count or (loss.requires_grad and not loss.isnan()):
+                gradient.add(loss, count)
+            if count or not loss.isnan():
+                totals.loss += _value(loss)
+            totals.count += count
+            del batch, loss
+    return float(totals.loss) / totals.count
+
+
+@contextmanager
+def _one_update(model: nn.Module, totals: Totals, scaler: GradScaler | None) -> Iterator["_GradientSum"]:
+    """What comes before and after the micro-batches. An interrupt waits for either part to end."""
     modules = dict(model.named_modules())
-    ranks, gradient, totals = Ranks(modules.values()), _GradientSum(scaler), Totals()
-    try:
-        with ranks.working_alone(totals):
-            if not callable(loss_fn):
-                raise TypeError(f"loss_fn must be a function, not {type(loss_fn).__name__}. {_ORDER}")
+    replicas = Replicas(modules.values())
+    with undone_on_failure() as earlier:
+        gradient = _GradientSum(earlier, scaler)
+        with replicas.working_alone(totals):
             for parameter in model.parameters():
-                if ranks.hooked and parameter.grad is not None:
+                if replicas.hooked and parameter.grad is not None:
                     parameter.grad = parameter.grad.clone()  # it may lie in a bucket that DDP will write to
-                gradient.set_aside(parameter)
+                earlier.set_aside(parameter)
                 if parameter.requires_grad:
                     gradient.own.add(id(parameter))
-            for batch in micro_batches:
-                loss, count = _checked(loss_fn(batch))
-                totals.batches += 1
-                # A micro-batch with nothing to count may have a constant loss, or the mean of nothing.
-                if count or (loss.requires_grad and not loss.isnan()):
-                    gradient.add(loss, count)
-                if count or not loss.isnan():
-                    totals.loss += _value(loss)
-                totals.count += count
-                del batch, loss
+            yield gradient
         if not totals.batches:
             raise ValueError("There are no micro-batches. If you passed an iterator, it may be used up.")
         if not totals.count:
@@ -77,55 +90,35 @@ def accumulate(
                 "The total count is zero, so there is no mean loss. If every target is padding, skip this "
                 "update; otherwise check the count that loss_fn returns."
             )
-        _warn_of_batch_norm(modules, totals.batches, ranks.size)
-        mean_loss = float(totals.loss) / totals.count
-        gradient.change_unit(totals.count / ranks.size)
-        ranks.average()
-        if scaler is not None and ranks.size > 1:  # a rank with no micro-batch has not started its scaler
-            scaler.scale(torch.zeros((), device=ranks.device))
-    except BaseException:
-        gradient.undo()
-        raise
-    gradient.keep()
-    return mean_loss
+        _warn_of_batch_norm(modules, totals.batches, replicas.size)
+        totals.loss = float(totals.loss)  # a GPU reports its errors here, while they can be undone
+        gradient.change_unit(totals.count / replicas.size)
+        replicas.average()
+        if scaler is not None and replicas.size > 1:  # a rank with no micro-batch has not started its scaler
+            scaler.scale(torch.zeros((), device=replicas.device))
+    gradient.add_to_earlier()
 
 
 class _GradientSum:
     """Holds the gradient of (the losses so far) / `unit` in `.grad`, apart from what was there before."""
 
-    def __init__(self, scaler: GradScaler | None) -> None:
-        self.scaler = scaler
+    def __init__(self, earlier: EarlierGradients, scaler: GradScaler | None) -> None:
+        self.earlier, self.scaler = earlier, scaler
         self.unit = 0.0
         self.own: set[int] = set()  # the ids of the model's parameters
-        # By id: the tensor, and its earlier gradient. Weak, so that an input that requires grad is freed.
-        self.earlier: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
-
-    def set_aside(self, tensor: Tensor) -> None:
-        known = self.earlier.get(id(tensor))
-        if tensor.requires_grad and (known is None or known[0]() is not tensor):
-            earlier = tensor.grad
-            self.earlier[id(tensor)] = weakref.ref(tensor), earlier
-            # Zeros can stay, which saves a copy: dividing does them no harm, and they are easy to put back.
-            if earlier is not None and not _all_zeros(earlier):
-                tensor.grad = None
-
-    def tensors(self) -> Iterator[tuple[Tensor, Tensor | None]]:
-        for reference, earlier in self.earlier.values():
-            if (tensor := reference()) is not None:
-                yield tensor, earlier
 
     def add(self, loss: Tensor, count: float) -> None:
         if not loss.requires_grad:
             raise ValueError(
                 "The loss does not require grad. Look for no_grad, detach() or a wholly frozen model."
             )
-        for leaf in _leaves(loss):  # loss_fn may train tensors that are not the model's
+        for leaf in leaves_behind([loss]):  # loss_fn may train tensors that are not the model's
             if id(leaf) not in self.own:
-                self.set_aside(leaf)
+                self.earlier.set_aside(leaf)
         # Backward starts from about a mean. A sum's gradient, times the scaler's factor, overflows float16.
         if not self.unit:
             self.unit = count or 1.0
-        elif count > 2 * self.unit:
+        elif count > _LARGEST_SHARE * self.unit:
             self.change_unit(count)
         kind = loss.device.type
         with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
@@ -137,56 +130,30 @@ class _GradientSum:
     @torch.no_grad()
     def change_unit(self, unit: float) -> None:
         if unit != self.unit:
-            for tensor, _ in self.tensors():
+            for tensor, _ in self.earlier:
                 if tensor.grad is not None:
                     tensor.grad.mul_(self.unit / unit)
         self.unit = unit
 
     @torch.no_grad()
-    def keep(self) -> None:
-        for tensor, earlier in self.tensors():
-            new = tensor.grad
-            if earlier is None or earlier is new:
+    def add_to_earlier(self) -> None:
+        for tensor, earlier in self.earlier:
+            old, new = earlier.grad, tensor.grad
+            if old is None or old is new:
                 continue
             if new is None:
-                tensor.grad = earlier
-            elif earlier.is_sparse and not new.is_sparse:
-                new.add_(earlier)
+                tensor.grad = old
+            elif earlier.was_zero:  # it held this rank's sum, until DDP put the average in another tensor
+                tensor.grad = old.copy_(new)
+            elif old.is_sparse and not new.is_sparse:
+                new.add_(old)
             else:
-                tensor.grad = earlier.add_(new)  # in place: it may be a view of a larger buffer
-
-    @torch.no_grad()
-    def undo(self) -> None:
-        for tensor, earlier in self.tensors():
-            if earlier is not None and tensor.grad is earlier:
-                earlier.zero_()
-            tensor.grad = earlier
+                tensor.grad = old.add_(new)  # in place: it may be a view of a larger buffer
 
 
 def _value(loss: Tensor) -> Tensor | float:
     """On a GPU it stays a tensor, since reading a number would make the loop wait."""
     return loss.item() if loss.is_cpu else loss.detach().to(torch.promote_types(loss.dtype, torch.float32))
-
-
-def _all_zeros(grad: Tensor) -> bool:
-    if grad.is_sparse or grad.is_complex() or not grad.numel():
-        return False
-    return not any(grad.aminmax())  # several times faster than grad.any()
-
-
-def _leaves(loss: Tensor) -> Iterator[Tensor]:
-    """The tensors whose `.grad` a backward pass from `loss` adds to."""
-    waiting: list[Any] = [loss.grad_fn or torch.autograd.graph.get_gradient_edge(loss).node]
-    seen = {None, *waiting}
-    while waiting:
-        node = waiting.pop()
-        edges = node.next_functions
-        if not edges and (leaf := getattr(node, "variable", None)) is not None:
-            yield leaf
-        for child, _ in edges:
-            if child not in seen:
-                seen.add(child)
-                waiting.append(child)
 
 
 def _checked(result: Any) -> tuple[Tensor, float]:
@@ -218,6 +185,6 @@ def _warn_of_batch_norm(modules: dict[str, nn.Module], batches: int, ranks: int)
                 f"BatchNorm ({name or 'the model'}) takes its statistics from each micro-batch, so the "
                 "gradient differs from one large batch's. For equal gradients use GroupNorm or LayerNorm, "
                 "or put BatchNorm in eval mode with running statistics.",
-                stacklevel=3,
+                stacklevel=6,  # the caller of `accumulate`, beyond the frames that end its block
             )
             return

@@ -1,7 +1,7 @@
 """`GradNorm`: measures each task's gradient first, and then lets one ordinary backward free the graph."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from numbers import Integral, Real
@@ -10,9 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._torch.task_graph import hidden_from_ddp
+from ..._interrupts import contextmanager, uninterruptible
+from ..._torch.ddp import hidden_from_ddp, is_ddp_output
+from ...observe.graph import walk
+from ..undo import EarlierGradients, undone_on_failure
 from .measure import checked_losses, task_gradient
-from .ranks import Ranks
+from .ranks import RankAverager
 from .state import State
 
 
@@ -56,7 +59,7 @@ class GradNorm:
 
     @property
     def norms(self) -> Tensor | None:
-        """The length of each task's unweighted gradient at the shared layer, as last measured."""
+        """The norm of each task's unweighted gradient at the shared layer, as last measured."""
         return None if self._norms is None else self._norms.to(self._shared[0].device, self._dtype, copy=True)
 
     @property
@@ -64,7 +67,6 @@ class GradNorm:
         """How often the weights have been updated. A step whose figures are not finite does not count."""
         return self._state.updates
 
-    @torch.enable_grad()
     def backward(
         self,
         losses: Sequence[Tensor] | Tensor,
@@ -76,8 +78,36 @@ class GradNorm:
 
         Pass unscaled losses, with the `scaler` if there is one. With `update=False` the weights stay, and the
         next update takes this micro-batch into account too. Returns the weighted sum, detached.
+        After an error or an interrupt, the balancer and `.grad` are as they were.
         """
-        ranks = Ranks(self._group, self._distributed, self._shared[0].device)
+        ranks = RankAverager(self._group, self._distributed, self._shared[0].device)
+
+        def step() -> Tensor:
+            with self._all_or_nothing() as earlier, torch.enable_grad():
+                return self._step(losses, scaler, update, ranks, earlier)
+
+        if ranks.in_process_group:  # a rank that left half way would leave the others waiting
+            return uninterruptible(step)()
+        return step()
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[EarlierGradients]:
+        attributes = vars(self).copy()  # a step replaces them, and changes none in place
+        try:
+            with undone_on_failure() as earlier:
+                yield earlier
+        except BaseException:
+            vars(self).update(attributes)
+            raise
+
+    def _step(
+        self,
+        losses: Sequence[Tensor] | Tensor,
+        scaler: "torch.amp.GradScaler | None",
+        update: bool,
+        ranks: RankAverager,
+        earlier: EarlierGradients,
+    ) -> Tensor:
         tensors: list[Tensor] = []
 
         def read() -> Tensor:
@@ -94,12 +124,13 @@ class GradNorm:
         weights = self._state.weights.tolist()
         scale = 1.0 if scaler is None else scaler.get_scale()
         wide = [loss.to(torch.promote_types(loss.dtype, torch.float32)) for loss in tensors]
-        with hidden_from_ddp(wide) if ranks.count > 1 else nullcontext():
+        with hidden_from_ddp(walk(wide, stop_at=is_ddp_output)) if ranks.count > 1 else nullcontext():
             measured = self._measure(wide, [scale * weight for weight in weights], ranks, update)
 
         total = torch.stack(
             [w * loss.to(wide[0].device) for w, loss in zip(weights, wide, strict=True)]
         ).sum()
+        earlier.copy_during_backward(total)
         (total if scaler is None else scaler.scale(total)).backward()
 
         if update:
@@ -114,6 +145,7 @@ class GradNorm:
         """What has been learned, as plain numbers and lists. Take it after an update."""
         return self._state.stored()
 
+    @uninterruptible
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Carry on from a saved state. `alpha` and `lr` stay as they were given to this balancer."""
         self._state, self._norms = State.restored(state, self.tasks), None
@@ -131,7 +163,7 @@ class GradNorm:
         self._held_losses, self._held_gradients = torch.zeros_like(self._held_losses), []
 
     def _measure(
-        self, losses: list[Tensor], factors: list[float], ranks: Ranks, update: bool
+        self, losses: list[Tensor], factors: list[float], ranks: RankAverager, update: bool
     ) -> list[Tensor]:
         """For each task, the norm that an update needs, or else the gradient to hold until the update."""
         shared = [parameter for parameter in self._shared if parameter.requires_grad]

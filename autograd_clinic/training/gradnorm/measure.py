@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._torch.task_graph import has_reentrant_checkpoint
+from ..._torch.ddp import is_reentrant_checkpoint
+from ...observe.graph import walk
 
 _USE_NON_REENTRANT = "Pass use_reentrant=False, or end the checkpoint before the shared layer."
 
@@ -32,7 +33,7 @@ def checked_losses(losses: Sequence[Tensor] | Tensor, tasks: int) -> list[Tensor
             raise ValueError(
                 f"losses[{task}] does not reach the shared layer: it has no graph. Look for .detach(), "
                 "no_grad, or a reentrant checkpoint whose inputs need no gradient "
-                "(use_reentrant=False cures that)."
+                "(use_reentrant=False fixes that)."
             )
     return [loss.reshape(()) for loss in losses]
 
@@ -58,7 +59,7 @@ def task_gradient(task: int, loss: Tensor, shared: list[Tensor], factor: float, 
         if len(missing) < len(shared):
             what = f"the shared layer's parameter of shape {list(shared[missing[0]].shape)}"
         advice = "Look for .detach() or no_grad on the way, and share only parameters that every task uses."
-        if has_reentrant_checkpoint(loss):
+        if any(map(is_reentrant_checkpoint, walk([loss]))):
             advice = f"A reentrant checkpoint hides its parameters. {_USE_NON_REENTRANT} Or: {advice}"
         raise ValueError(f"losses[{task}] does not reach {what}. {advice}")
     return torch.cat([part.to_dense().to(shared[0].device, dtype).flatten() for part in parts]).div_(factor)

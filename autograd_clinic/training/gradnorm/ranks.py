@@ -7,14 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-class Ranks:
-    """The processes that train together. Without a process group that is this process alone."""
+class RankAverager:
+    """Averages over the processes that train together. Without a process group there is only this one."""
 
     def __init__(self, group: "dist.ProcessGroup | None", wanted: bool, device: torch.device) -> None:
         self.group, self.device = group, device
-        self.count = (
-            dist.get_world_size(group) if wanted and dist.is_available() and dist.is_initialized() else 1
-        )
+        self.in_process_group = dist.is_available() and dist.is_initialized()
+        self.count = dist.get_world_size(group) if wanted and self.in_process_group else 1
 
     def mean(self, compute: Callable[[], Tensor], size: int, dtype: torch.dtype) -> Tensor:
         """The mean of each rank's `compute()`, a vector of `size` numbers.

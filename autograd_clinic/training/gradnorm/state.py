@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 VERSION = 1
-SMALLEST_WEIGHT = 1e-4
+SMALLEST_WEIGHT = 1e-4  # a weight that turned negative would make its task be unlearned
+_SUM_TOLERANCE = 1e-5  # stored weights may have been through float32
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8  # Adam's usual settings
 
 
@@ -29,14 +30,14 @@ class State:
         return cls(zeros + 1, None, zeros, zeros)
 
     def updated(self, losses: Tensor, norms: Tensor, alpha: float, lr: float) -> "State":
-        """One step of the paper's algorithm. `norms` holds the length of each unweighted task gradient."""
+        """One step of the paper's algorithm. `norms` holds the norm of each unweighted task gradient."""
         initial = losses if self.initial_losses is None else self.initial_losses
-        pulls = self.weights * norms  # |w g| = w |g|, so no graph of the gradient is needed
+        weighted = self.weights * norms  # |w g| = w |g|, so no graph of the gradient is needed
         ratios = losses / initial
-        targets = pulls.mean() * (ratios / ratios.mean()) ** alpha
+        targets = weighted.mean() * (ratios / ratios.mean()) ** alpha
         if not (ratios.isfinite().all() and targets.isfinite().all()):
             return replace(self, initial_losses=initial)
-        gradient = (pulls - targets).sign() * norms  # of sum(|pulls - targets|), the targets being constants
+        gradient = (weighted - targets).sign() * norms  # of sum(|weighted - targets|), with constant targets
 
         updates = self.updates + 1
         average = _BETA1 * self.average + (1 - _BETA1) * gradient
@@ -83,7 +84,7 @@ class State:
 
         positive = math.ulp(0)
         weights = numbers("weights", positive)
-        if not math.isclose(weights.sum(), tasks, rel_tol=1e-5):
+        if not math.isclose(weights.sum(), tasks, rel_tol=_SUM_TOLERANCE):
             raise damaged("weights")
         if not isinstance(saved.get("updates"), int) or saved["updates"] < 0:
             raise damaged("updates")

@@ -5,7 +5,7 @@ micro-batches than another, or none, or fail. So the ranks work alone, and meet 
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -15,9 +15,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._torch.reducer import has_communication_hook, reduce_gradients
+from .._interrupts import contextmanager, is_interrupt
+from .._torch.ddp import has_communication_hook, reduce_gradients
+from .._torch.patching import patch
 
-_BUCKET_BYTES = 25 * 2**20
+_BUCKET_BYTES = 25 * 2**20  # DDP's own default
 _SHARDED = {"FullyShardedDataParallel", "FSDPModule"}  # by name, since importing them is slow
 
 
@@ -28,8 +30,8 @@ class Totals:
     loss: Tensor | float = 0.0
 
 
-class Ranks:
-    """The processes that share a model. Without a DDP wrapper there is one, and nothing to do."""
+class Replicas:
+    """A model's copies, one on each rank. Without a DDP wrapper there is one, and nothing to do."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         modules = list(modules)
@@ -64,33 +66,32 @@ class Ranks:
         if not self.wrappers:
             yield
             return
-        # `no_sync` is not enough: under it, a forward pass may still wait for buffers or for a bucket order.
-        own = [vars(wrapper).get("forward") for wrapper in self.wrappers]
-        for wrapper in self.wrappers:
-            vars(wrapper)["forward"] = MethodType(_forward_alone, wrapper)
         try:
-            yield
-        except Exception:
-            self._meet(Totals(), failed=True)
+            with ExitStack() as patches:
+                # `no_sync` is not enough: under it, forward may still wait for buffers or a bucket order.
+                for wrapper in self.wrappers:
+                    patches.enter_context(patch(wrapper, "forward", MethodType(_forward_alone, wrapper)))
+                yield
+        except BaseException as error:
+            # The others must hear of it, or they would hang. An interrupt does not wait for them to listen.
+            dist.all_reduce(self._news(Totals(), failed=True), group=self.group, async_op=is_interrupt(error))
             raise
-        finally:
-            for wrapper, forward in zip(self.wrappers, own, strict=True):
-                del vars(wrapper)["forward"]
-                if forward is not None:
-                    vars(wrapper)["forward"] = forward
-        if failed := self._meet(totals, failed=False):
+        if failed := self._meet(totals):
             raise RuntimeError(
                 f"accumulate failed on rank {', '.join(map(str, failed))}; the error there gives the cause. "
                 "No rank's gradients have changed."
             )
 
-    def _meet(self, totals: Totals, failed: bool) -> list[int]:
-        """Add up the totals, learn who has which gradients, and return the ranks that failed."""
+    def _news(self, totals: Totals, failed: bool) -> Tensor:
         news = [totals.batches, totals.count, float(totals.loss)]
         news += [failed and rank == dist.get_rank(self.group) for rank in range(self.size)]
         for grad in (parameter.grad for parameter in self.parameters):
             news += [0, 0] if grad is None else [not grad.is_sparse, grad.is_sparse]
-        summed = torch.tensor(news, dtype=torch.float64, device=self.device)
+        return torch.tensor(news, dtype=torch.float64, device=self.device)
+
+    def _meet(self, totals: Totals) -> list[int]:
+        """Add up the totals, learn who has which gradients, and return the ranks that failed."""
+        summed = self._news(totals, failed=False)
         dist.all_reduce(summed, group=self.group)
         batches, totals.count, totals.loss, *failures = summed[: 3 + self.size].tolist()
         totals.batches, self.layouts = int(batches), summed[3 + self.size :].view(-1, 2).tolist()
@@ -105,7 +106,8 @@ class Ranks:
             for wrapper in self.wrappers:
                 reduce_gradients(wrapper)
             for parameter, (dense, _) in zip(self.parameters, self.layouts, strict=True):
-                parameter.grad = parameter.grad if dense else None
+                if not dense:
+                    parameter.grad = None
             return
         together = []
         for parameter, (dense, sparse) in zip(self.parameters, self.layouts, strict=True):

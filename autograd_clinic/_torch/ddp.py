@@ -1,0 +1,73 @@
+"""What the training tools need from inside DistributedDataParallel and a reentrant checkpoint."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from .._interrupts import contextmanager
+from . import UnsupportedTorch
+from .patching import patch
+
+_FIRST_STEP_SEEN = "_static_graph_delay_allreduce_enqueued"
+
+
+def has_communication_hook(wrapper: DistributedDataParallel) -> bool:
+    if not (hasattr(wrapper, "_comm_hooks") and hasattr(wrapper, "_run_ddp_forward")):
+        raise UnsupportedTorch("DDP keeps its communication hooks elsewhere")
+    return bool(wrapper._comm_hooks)
+
+
+def reduce_gradients(wrapper: DistributedDataParallel) -> None:
+    """An iteration that adds zero to every gradient, after which DDP sends them as it always does."""
+
+    def zero() -> Tensor:
+        return 0 * torch.stack([p.sum().float() for p in wrapper.parameters() if p.requires_grad]).sum()
+
+    with (
+        patch(wrapper, "_run_ddp_forward", zero),
+        patch(wrapper, "require_backward_grad_sync", True),
+        torch.enable_grad(),
+    ):
+        wrapper.forward().backward()
+
+
+def is_ddp_output(node: Any) -> bool:
+    return node.name() == "_DDPSinkBackward"
+
+
+@contextmanager
+def hidden_from_ddp(nodes: Iterable[Any]) -> Iterator[None]:
+    """Inside this block, DDP does not take `autograd.grad` through these nodes for the backward pass.
+
+    With `static_graph=True`, DDP averages the first step's gradients at the end of the first pass through its
+    outputs. If that pass only measures, there are no gradients yet, and the real ones are never averaged.
+    """
+    with ExitStack() as patches:
+        for output in filter(is_ddp_output, nodes):
+            try:
+                wrapper = output.ddp_weakref()
+                if wrapper.static_graph and not getattr(wrapper, _FIRST_STEP_SEEN):
+                    patches.enter_context(patch(wrapper, _FIRST_STEP_SEEN, True))
+            except AttributeError as error:
+                raise UnsupportedTorch("DDP keeps its record of the first step elsewhere") from error
+        yield
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return node.name() == "CheckpointFunctionBackward"
+
+
+def after_replay(checkpoint: Any, listener: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Give `listener` the outputs of a reentrant checkpoint's replay, before backward runs from them."""
+    segment = checkpoint.run_function
+
+    def replay(*inputs: Any) -> Any:
+        outputs = segment(*inputs)
+        listener(outputs)
+        return outputs
+
+    return patch(checkpoint, "run_function", replay)

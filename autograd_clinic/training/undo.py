@@ -1,0 +1,102 @@
+"""Puts gradients and the random state back when a step fails or is interrupted."""
+
+import random
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._interrupts import contextmanager, uninterruptible
+from .._torch.ddp import after_replay, is_reentrant_checkpoint
+from .._torch.thread_state import repaired_after_interrupt
+from ..observe.graph import leaves_behind, walk
+from ..observe.nested import tensors_in
+
+
+@dataclass(slots=True)
+class Earlier:
+    """What a tensor had in `.grad` before the step."""
+
+    owner: weakref.ref[Tensor]  # weak, so that an input that requires grad is freed
+    grad: Tensor | None
+    was_zero: bool  # then it can stay in `.grad`, and needs no copy
+    copy: Tensor | None = None
+
+    def take_copy(self, _incoming: Tensor) -> None:
+        if self.grad is not None and self.copy is None:
+            self.copy = self.grad.detach().clone()
+
+
+class EarlierGradients:
+    """Two ways to keep a gradient safe from backward: take it out of `.grad`, or copy it."""
+
+    def __init__(self, hooks: ExitStack) -> None:
+        self.hooks = hooks
+        self.by_id: dict[int, Earlier] = {}
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Earlier]]:
+        for earlier in self.by_id.values():
+            if (tensor := earlier.owner()) is not None:
+                yield tensor, earlier
+
+    def set_aside(self, tensor: Tensor) -> None:
+        if self._remember(tensor):
+            tensor.grad = None
+
+    @uninterruptible
+    def copy_during_backward(self, outputs: object) -> None:
+        """Each gradient is copied just before backward adds to it, when most activations have been freed."""
+        roots = tensors_in(outputs)
+        for leaf in leaves_behind(roots):
+            if earlier := self._remember(leaf):
+                self.hooks.callback(leaf.register_hook(earlier.take_copy).remove)
+        for checkpoint in filter(is_reentrant_checkpoint, walk(roots)):  # only the replay shows its leaves
+            self.hooks.enter_context(after_replay(checkpoint, self.copy_during_backward))
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for tensor, earlier in self:
+            if earlier.grad is not None and earlier.was_zero:
+                earlier.grad.zero_()
+            elif earlier.grad is not None and earlier.copy is not None:
+                earlier.grad.copy_(earlier.copy)
+            tensor.grad = earlier.grad
+
+    def _remember(self, tensor: Tensor) -> Earlier | None:
+        """Returns the record if it is new, and has values that backward would overwrite."""
+        known = self.by_id.get(id(tensor))
+        if not tensor.requires_grad or (known is not None and known.owner() is tensor):
+            return None
+        grad = tensor.grad
+        earlier = Earlier(weakref.ref(tensor), grad, was_zero=grad is not None and _all_zeros(grad))
+        self.by_id[id(tensor)] = earlier
+        return None if grad is None or earlier.was_zero else earlier
+
+
+@contextmanager
+def undone_on_failure() -> Iterator[EarlierGradients]:
+    """If the block raises, put back the gradients that it has saved, and the global random generators."""
+    torch_state, python_state = torch.get_rng_state(), random.getstate()
+    numpy_state = np.random.get_state(legacy=False)
+    cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    gradients = EarlierGradients(ExitStack())
+    try:
+        with gradients.hooks, repaired_after_interrupt():
+            yield gradients
+    except BaseException:
+        gradients.restore()
+        torch.set_rng_state(torch_state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.cuda.set_rng_state_all(cuda_states)
+        raise
+
+
+def _all_zeros(grad: Tensor) -> bool:
+    if grad.is_sparse or grad.is_complex() or not grad.numel():
+        return False
+    return not any(grad.aminmax())  # several times faster than grad.any()
