@@ -266,6 +266,7 @@ def test_batch_norm_warns_exactly_when_the_gradients_differ(training, tracks, si
     assert [(w.filename, "BatchNorm (1)" in str(w.message)) for w in caught] == [(__file__, True)] * differs
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_run():
     page = (Path(__file__).parents[2] / "docs" / "accumulation.md").read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)

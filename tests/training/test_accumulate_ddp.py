@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import helpers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tools():
@@ -226,6 +228,12 @@ def test_a_communication_hook_runs_once_per_update(tools):
                 cross_entropy(reference(ids), labels).backward()
                 helpers.accumulate(model, mine, summed(model))
                 torch.testing.assert_close(grads(model), grads(reference))
+            for each in model, reference:
+                each.zero_grad(set_to_none=False)
+            mine, ids, labels = shares([[2], [3, 1]], rank)
+            cross_entropy(reference(ids), labels).backward()
+            helpers.accumulate(model, mine, summed(model))
+            torch.testing.assert_close(grads(model), grads(reference))
         return calls
 
-    assert on_two_ranks(work) == [[0] * 6] * 2
+    assert on_two_ranks(work) == [[0] * 8] * 2

@@ -190,6 +190,23 @@ def test_the_peak_is_that_of_a_plain_weighted_step(tasks, segments):
     assert peak(GradNorm(model.shared, tasks).backward) <= 1.05 * peak(lambda losses: sum(losses).backward())
 
 
+@pytest.mark.parametrize("earlier", [0.0, 1.0])
+def test_existing_gradients_keep_their_tensors_and_add_little_to_the_peak(earlier):
+    model = MultiTaskNet(2, depth=11, width=256)
+    x, targets = batch(model, 1024)
+
+    def peak(backward):
+        for parameter in model.parameters():
+            parameter.grad = torch.full_like(parameter, earlier)
+        tensors = [parameter.grad for parameter in model.parameters()]
+        with track_memory(model) as trace:
+            backward(model.losses(x, targets))
+        assert all(p.grad is grad for p, grad in zip(model.parameters(), tensors, strict=True))
+        return trace.peak
+
+    assert peak(GradNorm(model.shared, 2).backward) <= 1.05 * peak(lambda losses: sum(losses).backward())
+
+
 def hidden(model, x, targets):
     return model.head_losses(checkpoint(model.shared, model.trunk(x), use_reentrant=True), targets)
 

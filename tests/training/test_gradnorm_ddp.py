@@ -1,9 +1,11 @@
-"""Two real ranks, held against one process that has the joined batch."""
+"""Two real ranks, compared with one process that has the joined batch."""
 
 import pytest
 import torch
 
 from helpers import run_ranks
+
+pytestmark = pytest.mark.slow
 
 FLAGS = {
     "default": {},

@@ -53,6 +53,7 @@ def gone(ids):
     return False
 
 
+@pytest.mark.slow
 def test_real_processes_reduce_print_and_return_in_rank_order(method, capsys, monkeypatch, tmp_path):
     class Local:
         big = torch.arange(1_000_000)
@@ -74,6 +75,7 @@ def test_real_processes_reduce_print_and_return_in_rank_order(method, capsys, mo
     assert sorted(printed.out.splitlines()) == [f"héllo from {rank}" for rank in range(3)] and not printed.err
 
 
+@pytest.mark.slow
 def test_an_exception_comes_back_while_the_other_rank_waits(method, leftovers):
     def work(rank, world_size):
         if rank == 1:
@@ -87,6 +89,7 @@ def test_an_exception_comes_back_while_the_other_rank_waits(method, leftovers):
     assert gloo(total) == [3, 3]
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_blamed_rather_than_the_one_that_notices(method, leftovers):
     def work(rank, world_size):
         dist.barrier()
@@ -99,6 +102,7 @@ def test_a_killed_rank_is_blamed_rather_than_the_one_that_notices(method, leftov
     assert not leftovers()
 
 
+@pytest.mark.slow
 def test_a_hang_ends_at_the_timeout_and_says_where(leftovers):
     def wait_alone(rank, world_size):
         if rank == 0:
@@ -111,12 +115,14 @@ def test_a_hang_ends_at_the_timeout_and_says_where(leftovers):
     assert "Rank 1" not in str(caught.value) and not leftovers()
 
 
+@pytest.mark.slow
 def test_the_timeout_covers_starting(method, leftovers):
     with pytest.raises(TimeoutError):
         gloo(total, timeout=0.01)
     assert not leftovers()
 
 
+@pytest.mark.slow
 def test_an_interrupt_leaves_nothing_not_even_a_ranks_own_child(method, leftovers, tmp_path, monkeypatch):
     def work(rank, world_size):
         child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])
@@ -137,6 +143,7 @@ def test_an_interrupt_leaves_nothing_not_even_a_ranks_own_child(method, leftover
     assert sys.platform == "win32" or gone({int(path.name) for path in tmp_path.iterdir()})
 
 
+@pytest.mark.slow
 def test_ranks_die_with_a_killed_caller_whose_script_has_no_main_guard(method, tmp_path):
     script = tmp_path / "unguarded é.py"
     script.write_text(
@@ -155,6 +162,7 @@ def test_ranks_die_with_a_killed_caller_whose_script_has_no_main_guard(method, t
     assert sys.platform == "win32" or not list(temporary.glob("clinic-ranks-*"))
 
 
+@pytest.mark.slow
 def test_warm_ranks_stay_and_are_replaced_after_a_fault(leftovers):
     ranks = Ranks(backend="gloo")
     ids = ranks.run(lambda *_: os.getpid())
@@ -167,6 +175,7 @@ def test_warm_ranks_stay_and_are_replaced_after_a_fault(leftovers):
     assert not leftovers()
 
 
+@pytest.mark.slow
 def test_two_calls_at_once_do_not_collide():
     results = []
     threads = [threading.Thread(target=lambda n=n: results.append(gloo(total, n))) for n in (1, 2)]
@@ -177,6 +186,7 @@ def test_two_calls_at_once_do_not_collide():
     assert sorted(results) == [[1], [3, 3]]
 
 
+@pytest.mark.slow
 def test_a_function_from_a_module_that_was_loaded_by_path(tmp_path, monkeypatch):
     (tmp_path / "far.py").write_text(
         "def work(rank, size):\n    return twice(rank)\ntwice = lambda n: 2 * n\n"
@@ -187,6 +197,7 @@ def test_a_function_from_a_module_that_was_loaded_by_path(tmp_path, monkeypatch)
     assert gloo(module.work) == [0, 2]
 
 
+@pytest.mark.slow
 def test_from_a_notebook_with_its_classes_and_its_cells_in_the_traceback():
     cells = [
         "import torch, helpers\ntorch.ones(2, requires_grad=True).sum().backward()",
@@ -219,6 +230,7 @@ def test_bad_arguments_start_nothing(arguments, words, leftovers):
 
 
 @pytest.mark.cuda
+@pytest.mark.slow
 def test_after_cuda_was_used_each_rank_has_its_gpu_or_all_use_the_cpu():
     def work(rank, world_size):
         value = torch.ones((), device="cuda" if torch.cuda.is_available() else "cpu")

@@ -68,6 +68,7 @@ def torchrun(machines, *options):
     ("machines", "frames", "options"),
     [(1, 8, ["--cpu"]), (2, 1, ["--cpu", "--plain"]), pytest.param(1, 8, [], marks=pytest.mark.cuda)],
 )
+@pytest.mark.slow
 def test_two_ranks_train_as_one_process_does(tmp_path, machines, frames, options):
     file = tmp_path / "new" / "model.pt"
     output = torchrun(machines, f"--frames={frames}", f"--save={file}", *options)
@@ -86,6 +87,7 @@ def test_two_ranks_train_as_one_process_does(tmp_path, machines, frames, options
         (["--save=model.pt"], {"LOCAL_RANK": "0", "RANK": "0"}, "exists already"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_are_explained_before_training(tmp_path, options, env, advice):
     (tmp_path / "model.pt").write_text("precious")
     command = [sys.executable, SCRIPT, *options]
