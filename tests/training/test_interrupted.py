@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from copy import deepcopy
+from statistics import median
 
 import cloudpickle
 import numpy as np
@@ -115,12 +116,12 @@ def assert_all_or_nothing(model, prepare, signals):
     before = read()
     call()
     finished = read()
-    duration = min(seconds(fresh()[0]) for _ in range(5))
+    duration = median(seconds(fresh()[0]) for _ in range(9))
     chance, outcomes = random.Random(signals), Counter()
     for _ in range(60 * FUZZ):
         call, read = fresh()
         tensors = [(p, p.grad) for p in model.parameters() if p.grad is not None]
-        stopped = interrupted(call, chance.uniform(0, 1.1 * duration), chance.uniform(2e-5, 3e-4), signals)
+        stopped = interrupted(call, chance.uniform(0, 1.2 * duration), chance.uniform(2e-5, 3e-4), signals)
         undone = stopped and read()[0]["gradients"] == before[0]["gradients"]
         assert read() == (before if undone else finished)
         assert all(parameter.grad is grad for parameter, grad in tensors)
