@@ -24,11 +24,7 @@ from torch.utils.checkpoint import checkpoint
 from autograd_clinic.training.ranks import Ranks, launch, processes
 from helpers import GradNorm, accumulate, run_ranks
 
-pytestmark = [
-    pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="Windows has no interval timer"),
-    # Python drops an interrupt that lands in a finalizer, and reports it in this way.
-    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
-]
+pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="Windows has no interval timer")
 FUZZ = int(os.environ.get("CLINIC_FUZZ", "1"))
 ONCE_AND_TWICE = pytest.mark.parametrize("signals", [1, 2])
 
@@ -52,6 +48,8 @@ def interrupted(call, delay, gap, signals):
                 signal.setitimer(signal.ITIMER_REAL, gap)
             raise KeyboardInterrupt
 
+    # Python drops an interrupt that lands in a finalizer, and a second could land in pytest's report of that.
+    report, sys.unraisablehook = sys.unraisablehook, id
     usual = signal.signal(signal.SIGALRM, handler)
     if delay is not None:
         signal.setitimer(signal.ITIMER_REAL, delay)
@@ -61,6 +59,7 @@ def interrupted(call, delay, gap, signals):
         return True
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
+        sys.unraisablehook = report
         assert signal.signal(signal.SIGALRM, usual) is handler
     return False
 
