@@ -80,8 +80,8 @@ class EarlierGradients:
 @contextmanager
 def undone_on_failure() -> Iterator[EarlierGradients]:
     """If the block raises, put back the gradients that it has saved, and the global random generators."""
-    torch_state, python_state = torch.get_rng_state(), random.getstate()
-    numpy_state = np.random.get_state(legacy=False)
+    torch_generator = torch.default_generator.clone_state()  # a state tensor would count towards the peak
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
     cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     gradients = EarlierGradients(ExitStack())
     try:
@@ -89,7 +89,7 @@ def undone_on_failure() -> Iterator[EarlierGradients]:
             yield gradients
     except BaseException:
         gradients.restore()
-        torch.set_rng_state(torch_state)
+        torch.set_rng_state(torch_generator.get_state())
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         torch.cuda.set_rng_state_all(cuda_states)
