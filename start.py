@@ -5,6 +5,7 @@
     python start.py data                    download CIFAR-10 ahead of time
     python start.py pack FOLDER             write the course, its wheels and its data, for use with no network
     python start.py test [pytest options]   run the linter, the type checker and the tests
+    python start.py test --quick            the same without the slow tests, in under three minutes
     python start.py test --torch VERSION    the same with another PyTorch, such as 2.11 or newest
 
 --cpu takes PyTorch's CPU build, which spares Linux users several gigabytes of CUDA libraries.
@@ -308,6 +309,8 @@ def take_torch_version(options: "list[str]") -> "tuple[str, list[str]]":
 
 def test(options: "list[str]") -> int:
     os.environ["CLINIC_OFFLINE"] = "1"
+    if "--quick" in options:
+        options = ["-m", "not slow", *(option for option in options if option != "--quick")]
     if not any(option.startswith(("-n", "--numprocesses")) for option in options):
         options = ["-n", "auto", "--maxprocesses", "4", "--dist", "loadfile", *options]
     failed = []

@@ -10,6 +10,7 @@ NAMES = [
     "accumulation",
     "audit",
     "watch",
+    "fit",
     "data",
     "ranks",
     "panels",

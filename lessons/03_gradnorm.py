@@ -83,7 +83,7 @@ def task_norms(losses, W):
 
 toy, net = kit.ToyTasks(sigmas=(1, 100), device=device), toy_model()
 small, large = task_norms(net.losses(*toy.batch(100, seed=0)), net.shared.weight)
-print(f"length of the gradient for W: small task {small:.2f}, large task {large:.2f}")
+print(f"norm of the gradient for W: small task {small:.2f}, large task {large:.2f}")
 
 # %% [markdown]
 # Very little: the sum of the two gradients is almost all the large task's. GradNorm's answer is to train on

@@ -114,25 +114,25 @@ report
 
 
 # %% tags=["exercise"]
-def first_mended(model, ids):
+def first_fixed(model, ids):
     raise NotImplementedError
 
 
-kit.check_first_patient(first_mended)
+kit.check_first_patient(first_fixed)
 
 # %% [markdown] tags=["hint"]
 # A checkpoint keeps its arguments, and gives the same ones to the replay. So draw the number outside it.
 
 
 # %% tags=["solution"]
-def first_mended(model, ids):
+def first_fixed(model, ids):
     words = model.body.embedding(ids)
     for layer in model.body.layers:
         words = checkpoint(layer, words * random.uniform(0.5, 1.5), use_reentrant=False)
     return model.head(words.mean(1))
 
 
-kit.check_first_patient(first_mended)
+kit.check_first_patient(first_fixed)
 
 # %% [markdown]
 # ## 2. The second patient
@@ -175,24 +175,24 @@ report
 
 
 # %% tags=["exercise"]
-def second_mended(model, ids, labels):
+def second_fixed(model, ids, labels):
     raise NotImplementedError
 
 
-kit.check_second_patient(second_mended)
+kit.check_second_patient(second_fixed)
 
 # %% [markdown] tags=["hint"]
 # Clipping shortens the gradient that is there at that moment. Which gradient does `old_update` clip?
 
 
 # %% tags=["solution"]
-def second_mended(model, ids, labels):
+def second_fixed(model, ids, labels):
     for some_ids, some_labels in zip(ids.chunk(4), labels.chunk(4), strict=True):
         (cross_entropy(model(some_ids), some_labels) / 4).backward()
     clip_grad_norm_(model.parameters(), 0.1)
 
 
-kit.check_second_patient(second_mended)
+kit.check_second_patient(second_fixed)
 
 # %% [markdown]
 # ## 3. The third patient
@@ -240,18 +240,18 @@ report
 
 
 # %% tags=["exercise"]
-def third_mended(model, batches):
+def third_fixed(model, batches):
     raise NotImplementedError
 
 
-kit.check_third_patient(third_mended)
+kit.check_third_patient(third_fixed)
 
 # %% [markdown] tags=["hint"]
 # No backward ever runs through the second `model(ids)`, so nothing frees its graph. It need not build one.
 
 
 # %% tags=["solution"]
-def third_mended(model, batches):
+def third_fixed(model, batches):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     confidence = 0.5
     for ids, labels in batches:
@@ -263,7 +263,7 @@ def third_mended(model, batches):
     return confidence
 
 
-kit.check_third_patient(third_mended)
+kit.check_third_patient(third_fixed)
 
 # %% [markdown]
 # ## 4. Your model

@@ -95,6 +95,22 @@ def _patched(decide: Decide) -> Iterator[None]:
         yield
 
 
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return node.name() == "CheckpointFunctionBackward"
+
+
+def after_replay(checkpoint: Any, listener: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Give `listener` the outputs of a reentrant checkpoint's replay, before backward runs from them."""
+    segment = checkpoint.run_function
+
+    def replay(*inputs: Any) -> Any:
+        outputs = segment(*inputs)
+        listener(outputs)
+        return outputs
+
+    return patch(checkpoint, "run_function", replay)
+
+
 def _pause_in(outer: Any, inner: Any) -> Generator[None, None, None]:
     with outer, inner:
         yield

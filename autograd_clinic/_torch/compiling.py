@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
 from torch.utils.checkpoint import checkpoint
 
 
@@ -19,8 +18,11 @@ def compiled_checkpoint(function: Callable[..., Any], args: Any, kwargs: Any) ->
     return checkpoint(run, *args, use_reentrant=False)
 
 
-@torch.compiler.assume_constant_result  # so it runs while the compiler traces, and never again
 def _allow_side_effects(allow: bool) -> bool:
     before = torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = allow
     return before
+
+
+# So it runs while the compiler traces, and never again. `assume_constant_result` would import the compiler.
+vars(_allow_side_effects)["_dynamo_marked_constant"] = True

@@ -1,7 +1,7 @@
-"""What the training tools need from inside DistributedDataParallel and a reentrant checkpoint."""
+"""What the instruments need from inside DistributedDataParallel."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -57,17 +57,11 @@ def hidden_from_ddp(nodes: Iterable[Any]) -> Iterator[None]:
         yield
 
 
-def is_reentrant_checkpoint(node: Any) -> bool:
-    return node.name() == "CheckpointFunctionBackward"
+def bucketed_parameters(wrapper: Any) -> list[Tensor]:
+    """Those for whose gradients the buckets hold a place. A sparse gradient travels by itself."""
+    parameters, is_sparse = wrapper._build_parameters_for_reducer()
+    return [parameter for parameter, sparse in zip(parameters, is_sparse, strict=True) if not sparse]
 
 
-def after_replay(checkpoint: Any, listener: Callable[[Any], None]) -> AbstractContextManager[None]:
-    """Give `listener` the outputs of a reentrant checkpoint's replay, before backward runs from them."""
-    segment = checkpoint.run_function
-
-    def replay(*inputs: Any) -> Any:
-        outputs = segment(*inputs)
-        listener(outputs)
-        return outputs
-
-    return patch(checkpoint, "run_function", replay)
+def has_rebuilt_buckets(wrapper: Any) -> bool:
+    return wrapper._has_rebuilt_buckets

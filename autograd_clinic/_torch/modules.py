@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from types import FrameType
 from typing import Any
 
@@ -32,7 +33,13 @@ def hooks_of(module: nn.Module) -> list[Any]:
 
 def is_sharded(module: nn.Module) -> bool:
     """Whether FSDP manages this module."""
-    return any(base.__name__ in _SHARDED for base in type(module).__mro__)
+    kind: type = type(module)
+    return _is_sharded_class(kind)
+
+
+@lru_cache(maxsize=1024)
+def _is_sharded_class(kind: type) -> bool:
+    return any(base.__name__ in _SHARDED for base in kind.__mro__)
 
 
 def reshard(module: Any, abandon_step: bool = False) -> None:

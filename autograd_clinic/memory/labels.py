@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .._interrupts import contextmanager
-from .._torch.buckets import bucketed_parameters, has_rebuilt_buckets
+from .._torch.ddp import bucketed_parameters, has_rebuilt_buckets
 from .._torch.profiler import Recording
 from .._torch.tensors import NO_FAKE_TENSORS, is_fake, storages
 from .._torch.thread_state import no_function_modes

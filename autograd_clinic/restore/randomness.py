@@ -14,10 +14,11 @@ Undo = Callable[[], object]
 
 
 def remember_global_generators() -> list[Undo]:
+    generator = torch.default_generator.clone_state()  # its state as a tensor would count towards a peak
     undo: list[Undo] = [
-        partial(torch.set_rng_state, torch.get_rng_state()),
+        lambda: torch.set_rng_state(generator.get_state()),
         partial(random.setstate, random.getstate()),
-        partial(np.random.set_state, np.random.get_state()),
+        partial(np.random.set_state, np.random.get_state(legacy=False)),
     ]
     if torch.cuda.is_initialized():
         undo.append(partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))

@@ -17,10 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._interrupts import contextmanager, is_interrupt
 from .._torch.ddp import has_communication_hook, reduce_gradients
+from .._torch.modules import is_sharded
 from .._torch.patching import patch
 
 _BUCKET_BYTES = 25 * 2**20  # DDP's own default
-_SHARDED = {"FullyShardedDataParallel", "FSDPModule"}  # by name, since importing them is slow
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Replicas:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         modules = list(modules)
-        if any(base.__name__ in _SHARDED for kind in set(map(type, modules)) for base in kind.__mro__):
+        if any(map(is_sharded, modules)):
             raise TypeError("accumulate cannot handle a model that FSDP has sharded. Use DDP or one process.")
         self.wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
         self.size = 1

@@ -1,20 +1,19 @@
 """Puts gradients and the random state back when a step fails or is interrupted."""
 
-import random
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._interrupts import contextmanager, uninterruptible
-from .._torch.ddp import after_replay, is_reentrant_checkpoint
+from .._torch.checkpoints import after_replay, is_reentrant_checkpoint
 from .._torch.thread_state import repaired_after_interrupt
 from ..observe.graph import leaves_behind, walk
 from ..observe.nested import tensors_in
+from ..restore.randomness import remember_global_generators
 
 
 @dataclass(slots=True)
@@ -80,19 +79,15 @@ class EarlierGradients:
 @contextmanager
 def undone_on_failure() -> Iterator[EarlierGradients]:
     """If the block raises, put back the gradients that it has saved, and the global random generators."""
-    torch_generator = torch.default_generator.clone_state()  # a state tensor would count towards the peak
-    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
-    cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    rewinds = remember_global_generators()
     gradients = EarlierGradients(ExitStack())
     try:
         with gradients.hooks, repaired_after_interrupt():
             yield gradients
     except BaseException:
         gradients.restore()
-        torch.set_rng_state(torch_generator.get_state())
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.cuda.set_rng_state_all(cuda_states)
+        for rewind in rewinds:
+            rewind()
         raise
 
 

@@ -129,7 +129,7 @@ def test_an_interrupt_waits_for_the_pass_to_end():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", ["diagnose", "memory", "training"])
+@pytest.mark.parametrize("folder", ["diagnose", "memory", "safety", "training"])
 def test_the_instruments_tests_pass_under_it(folder):
     """Tests that start processes are marked slow, and so left out."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "rehearsals.device_thread", "-m", "not slow"]

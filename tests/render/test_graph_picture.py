@@ -146,7 +146,8 @@ def test_a_fresh_process_prints_no_noise():
 
 @pytest.mark.browser
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_text_stays_inside_its_box_in_a_browser():
+@pytest.mark.parametrize("font", ["Arial", "DejaVu Sans", "serif", "monospace"])
+def test_text_stays_inside_its_box_in_a_browser(font):
     from playwright.sync_api import sync_playwright
 
     flags = "--disable-background-networking --disable-component-update --disable-sync"
@@ -155,6 +156,7 @@ def test_text_stays_inside_its_box_in_a_browser():
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags.split())
         page = browser.new_page()
         page.set_content(pyramid(True).svg + pyramid(False, singly=True).svg + mlp().svg)
+        page.add_style_tag(content=f"text {{ font-family: {font} }}")
         room = page.evaluate(
             """[...document.querySelectorAll('g[class]:not(.legend) text')].map(text => {
                 const box = text.parentNode.querySelector('rect').getBBox(), own = text.getBBox();

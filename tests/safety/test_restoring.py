@@ -144,7 +144,8 @@ def test_a_frozen_weight_that_the_step_writes_to_is_put_back(instrument, write):
     model, forward = adapted(1)
     weight, change = model[0].base.weight, WRITES.get(write)
     if write == "old array":
-        change = lambda _, array=weight.numpy(): array.fill(3)  # noqa: E731
+        array = weight.numpy()
+        change = lambda _: array.fill(3)  # noqa: E731
     if write == "script":
         change = torch.jit.script(scripted)
     before, address = weight.clone(), weight.data_ptr()

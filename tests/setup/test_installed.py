@@ -132,14 +132,38 @@ def test_the_kernel_is_this_python_despite_another_of_its_name(server):
     assert kernel[0] == server.process.cmdline()[0]
 
 
-def test_the_second_name_leaves_a_users_helpers_alone_and_the_command_needs_no_torch(user):
+def test_the_command_leaves_a_users_helpers_alone_and_needs_no_torch(user):
     script = """
-import sys, autograd_clinic.course.cli as cli
+import sys, autograd_clinic.course
+copies = autograd_clinic.course.load("course.copies")
 print("helpers" in sys.modules, "torch" in sys.modules)
 import helpers
-print(helpers.MINE, cli.__file__)
+print(helpers.MINE, copies.__file__)
 """
-    assert python(user, script) == ["False False", f"True {user.base / 'site/helpers/course/cli.py'}"]
+    assert python(user, script) == ["False False", f"True {user.base / 'site/helpers/course/copies.py'}"]
+
+
+@pytest.mark.parametrize("place", ["beside the script", "later on the path"])
+@pytest.mark.parametrize(
+    ("files", "module"),
+    [
+        (["helpers.py"], "helpers"),
+        (["helpers/__init__.py", "helpers/metrics.py"], "helpers.metrics"),
+        (["helpers/metrics.py"], "helpers.metrics"),
+        (["helpers/audit.py"], "helpers.audit"),
+        (["helpers/models/vision.py"], "helpers.models.vision"),
+    ],
+)
+def test_a_users_helpers_of_any_kind_still_imports(user, tmp_path, place, files, module):
+    project, script = tmp_path / "project", "import helpers, autograd_clinic.course as course\n"
+    for file in files:
+        (project / file).parent.mkdir(parents=True, exist_ok=True)
+        (project / file).write_text("print('ran'); MINE = True")
+    script += f"from {module} import MINE\nprint(MINE, course.load('course.copies').RECORD_VERSION)"
+    home, env = project, dict(user.env)
+    if place == "later on the path":
+        home, env["PYTHONPATH"] = tmp_path, env["PYTHONPATH"] + os.pathsep + str(project)
+    assert python(SimpleNamespace(home=home, env=env), script) == [*["ran"] * len(files), "True 1"]
 
 
 def test_every_instrument_works_beside_a_users_helpers(user):
@@ -200,7 +224,7 @@ def test_a_git_url_installs_the_same_files_as_the_wheel(user):
     pip_install(f"git+{checkout.as_uri()}", user.base / "from git")
 
     def contents(site):
-        files = [*site.glob("helpers/**/*.*"), *site.glob("autograd_clinic/*.py")]
+        files = [*site.glob("helpers/**/*.*"), *site.glob("autograd_clinic/**/*.py")]
         kept = [file for file in files if "__pycache__" not in file.parts]
         return {file.relative_to(site).as_posix(): file.read_bytes().splitlines() for file in kept}
 

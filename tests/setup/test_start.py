@@ -173,6 +173,11 @@ def test_test_runs_every_check_offline_and_fails_if_any_does(start, failing):
     assert os.environ["CLINIC_OFFLINE"] == "1"
 
 
+def test_quick_leaves_out_the_slow_tests(start):
+    start.main(["test", "--quick", "-x"])
+    assert start.commands[-1] == ("-m", "pytest", *PARALLEL, "-m", "not slow", "-x")
+
+
 @pytest.mark.parametrize("words", [["-n", "0"], ["-n2"], ["--numprocesses=3"]])
 def test_the_users_number_of_processes_stands(start, words):
     start.main(["test", *words])

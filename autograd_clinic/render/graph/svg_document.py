@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from ..lettering import FONT, text_width, xml_text
 from . import svg_shapes
 from .layout import Arrow, lay_out
 from .picture import Kind, Picture
@@ -86,9 +87,9 @@ def svg_document(graphs: Sequence[DrawnGraph]) -> str:
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-            f'viewBox="0 0 {width} {height}" role="img" font-family="Helvetica, Arial, sans-serif" '
+            f'viewBox="0 0 {width} {height}" role="img" font-family="{FONT}" '
             'style="max-width:100%;height:auto">',
-            f"<title>{svg_shapes.xml_text(name)}</title><desc>{svg_shapes.xml_text(description)}</desc>",
+            f"<title>{xml_text(name)}</title><desc>{xml_text(description)}</desc>",
             f'<rect width="{width}" height="{height}" fill="#FFFFFF"/>',
             *drawn,
             f'<g class="legend">{legend}</g></svg>',
@@ -98,7 +99,7 @@ def svg_document(graphs: Sequence[DrawnGraph]) -> str:
 
 def _wrap(words: str, width: float, size: int, bold: bool = False) -> list[str]:
     def fits(line: str) -> bool:
-        return svg_shapes.text_width(line, size, bold) <= width
+        return text_width(line, size, bold) <= width
 
     lines: list[str] = []
     for word in words.split():
@@ -120,7 +121,7 @@ def _legend(graphs: Sequence[DrawnGraph], top: float, width: int) -> tuple[str, 
     drawn = [f'<path d="M{_MARGIN} {top:.1f}H{width - _MARGIN}" stroke="#DDDDDD"/>'] if entries else []
     x, y = float(_MARGIN), top + 8
     for kind, words in entries:
-        needed = 25 + svg_shapes.text_width(words)
+        needed = 25 + text_width(words)
         if x + needed > width - _MARGIN:
             x, y = _MARGIN, y + _ROW
         if kind is None:

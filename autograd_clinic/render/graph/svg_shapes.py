@@ -1,8 +1,8 @@
 """The look of each box, tag, frame and arrow, as SVG. Colours are Okabe and Ito's, and never stand alone."""
 
 import math
-from html import escape
 
+from ..lettering import svg_text, text_width, xml_text
 from .layout import Arrow, Point, Rectangle
 from .picture import Box, Frame, Kind, Tag
 
@@ -20,30 +20,11 @@ _LOOKS = {  # fill, outline, dashes, text
     Kind.LOSS: ("#333333", "#333333", "none", "#FFFFFF"),
 }
 _MAX_CHARACTERS = 44  # a longer name loses its middle, to keep its box narrow
-_LAST_NARROW_CHARACTER = 0x2000  # symbols and East Asian scripts, which are wide, come after it
 _PAD, _LINE, _TAG, _MARK = 8, 15, 15, 20
 
 
-def text_width(words: str, size: float = 11, bold: bool = False) -> float:
-    """A slight overestimate of the width in Helvetica or Arial."""
-    narrow = sum(letter in " .,:;·'|!ijltfrI()[]" for letter in words)
-    wide = sum(
-        letter in "mwMW@%" or letter.isupper() or ord(letter) > _LAST_NARROW_CHARACTER for letter in words
-    )
-    very_wide = sum(letter in "mMW@" or ord(letter) > _LAST_NARROW_CHARACTER for letter in words)
-    return size * (0.57 * len(words) - 0.26 * narrow + 0.16 * wide + 0.28 * very_wide) * (1.09 if bold else 1)
-
-
-def xml_text(words: str) -> str:
-    """`words` as XML text, without the control characters that XML forbids."""
-    return escape("".join(letter if letter.isprintable() else " " for letter in words))
-
-
 def text(x: float, y: float, words: str, size: int = 11, colour: str = INK, bold: bool = False) -> str:
-    weight = ' font-weight="bold"' if bold else ""
-    return (
-        f'<text x="{x:.1f}" y="{y:.1f}" font-size="{size}" fill="{colour}"{weight}>{xml_text(words)}</text>'
-    )
+    return svg_text(x, y, words, size, bold, f'fill="{colour}"')
 
 
 def rectangle(kind: Kind, place: Rectangle) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._torch.ddp import is_reentrant_checkpoint
+from ..._torch.checkpoints import is_reentrant_checkpoint
 from ...observe.graph import walk
 
 _USE_NON_REENTRANT = "Pass use_reentrant=False, or end the checkpoint before the shared layer."

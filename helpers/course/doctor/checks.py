@@ -229,7 +229,7 @@ def transformers() -> Result:
 
 _DATA = "Run `autograd-clinic data` (in a checkout, `python start.py data`)."
 _PROBE = (
-    "Use a torch that docs/versions.md lists, and unset PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF.\n"
+    "Use a torch that docs/contributing.md lists. Unset PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF.\n"
     "To leave the GPU out, set CUDA_VISIBLE_DEVICES=-1."
 )
 

@@ -1,0 +1,153 @@
+"""The direction of imports, where private PyTorch names may appear, and who may hook PyTorch."""
+
+import ast
+import subprocess
+import sys
+from functools import cache
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+import torch
+
+import autograd_clinic
+import helpers
+
+ROOT = Path(__file__).parents[1]
+FILES = sorted(
+    path.relative_to(ROOT).as_posix()
+    for package in ("autograd_clinic", "helpers")
+    for path in (ROOT / package).rglob("*.py")
+)
+# Each imports only those before it.
+LAYERS = ["_text", "_interrupts", "_torch", "observe", "restore", "memory", "diagnose", "fit", "training"]
+LAYERS += ["data", "render", "course", "cli"]
+ALIASES = {"kit": "course", "_course": "course"}  # second names for the course's modules
+# The ways back up, which run only when they are used.
+DISPLAY_HOOKS = {"memory/trace.py", "diagnose/report.py", "fit/plan.py"}  # to render, from inside a method
+OLD_NAMES = {"memory/fit.py": "fit", "course/cli.py": "cli"}  # what pickles and installed scripts import
+
+
+@cache
+def syntax(file):
+    return ast.parse((ROOT / file).read_text(encoding="utf-8"))
+
+
+def imports(file):
+    """Each imported name in full, and whether the import waits inside a function."""
+    package = ".".join(Path(file).parent.parts)
+    functions = [node for node in ast.walk(syntax(file)) if isinstance(node, ast.FunctionDef)]
+    lazy = {inner for function in functions for inner in ast.walk(function)}
+    for node in ast.walk(syntax(file)):
+        if isinstance(node, ast.Import):
+            yield from ((name.name, node in lazy) for name in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from ((f"{module}.{name.name}", node in lazy) for name in node.names)
+
+
+def files_that_mention(*words):
+    return {
+        file for file in FILES if any(word in (ROOT / file).read_text(encoding="utf-8") for word in words)
+    }
+
+
+def test_each_layer_imports_only_those_beneath_it():
+    wrong = []
+    for file in FILES:
+        package, _, inner = file.partition("/")
+        if package == "helpers" or inner == "__init__.py":
+            continue
+        layer = inner.split("/")[0].removesuffix(".py")
+        beneath = LAYERS[: LAYERS.index(ALIASES.get(layer, layer)) + 1]
+        for name, is_lazy in imports(file):
+            top, target = [*name.split("."), ""][:2]
+            allowed = target in (*beneath, OLD_NAMES.get(inner))
+            allowed |= is_lazy and target == "render" and inner in DISPLAY_HOOKS
+            if top == "helpers" or (top == "autograd_clinic" and not allowed):
+                wrong.append(f"{file}: {name}")
+    assert wrong == []
+
+
+def test_only_the_commands_and_the_set_up_cell_reach_the_course():
+    library = [file for file in FILES if file.startswith("autograd_clinic/") and "/course/" not in file]
+    users = {
+        file for file in library for name, _ in imports(file) if name.startswith("autograd_clinic.course")
+    }
+    assert users == {f"autograd_clinic/{file}" for file in ("cli/commands.py", "kit.py", "_course.py")}
+
+
+def test_the_course_works_under_a_second_name():
+    """So it must import itself relatively."""
+    absolute = [
+        file
+        for file in FILES
+        for node in ast.walk(syntax(file))
+        if isinstance(node, ast.ImportFrom) and not node.level and node.module.split(".")[0] == "helpers"
+    ]
+    assert absolute == []
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name != "_" and name.isidentifier()
+
+
+def test_private_pytorch_names_appear_only_in_one_folder():
+    """Any private attribute that this project does not define itself is taken to be PyTorch's."""
+    ours = {"_replace", "_fields", "_getframe", "_exit"}  # Python's own
+    for node in (node for file in FILES if "/_torch/" not in file for node in ast.walk(syntax(file))):
+        if isinstance(node, ast.FunctionDef):
+            ours.add(node.name)
+        elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+            ours.add(node.target.id)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            ours.add(node.attr if getattr(node.value, "id", "") == "self" else "")
+    torch_words = {*dir(torch.Tensor), *vars(torch.nn.Module())}
+    found = []
+    for file in (file for file in FILES if "/_torch/" not in file):
+        names = [name for name, _ in imports(file) if name.startswith("torch.")]
+        found += [f"{file}: {name}" for name in names if any(map(is_private, name.split(".")))]
+        for node in ast.walk(syntax(file)):
+            if isinstance(node, ast.Attribute) and is_private(node.attr):
+                is_own = getattr(node.value, "id", "") == "self" or node.attr not in torch_words
+                if node.attr not in ours or not is_own:
+                    found.append(f"{file}: {node.attr}")
+            elif isinstance(node, ast.Constant) and node.value in torch_words and is_private(node.value):
+                found.append(f"{file}: {node.value!r}")
+    assert found == []
+
+
+def test_there_is_one_mode_one_set_of_hooks_one_patch_and_one_walk():
+    def inside(*files):
+        return {f"autograd_clinic/{file}" for file in files}
+
+    assert files_that_mention("(TorchFunctionMode)") == inside("observe/observer.py")
+    assert files_that_mention("register_module_", "register_optimizer_") == inside("observe/hooks.py")
+    assert files_that_mention("setattr(owner") == inside("_torch/patching.py")
+    assert files_that_mention("def walk") == inside("observe/graph.py")
+
+
+def test_exec_runs_only_the_code_that_panels_show():
+    assert {Path(file).parent.as_posix() for file in files_that_mention("exec(")} <= {"helpers/scenarios"}
+
+
+@pytest.mark.parametrize("name", autograd_clinic.__all__)
+def test_the_course_has_the_librarys_own_objects(name):
+    assert getattr(helpers, name) is getattr(autograd_clinic, name)
+
+
+def test_importing_has_no_side_effects_and_loads_nothing_twice():
+    program = """
+import signal, sys, autograd_clinic, helpers
+assert "torch" not in sys.modules
+for name in helpers.__all__:
+    getattr(helpers, name)
+assert not {"matplotlib", "ipywidgets", "transformers", "torch._dynamo"} & set(sys.modules)
+assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+import autograd_clinic.kit, helpers.kit
+assert autograd_clinic.kit is helpers.kit and helpers.data.DataError is autograd_clinic.data.DataError
+modules = {module for name, module in sys.modules.items() if name.startswith(("helpers", "autograd_clinic"))}
+assert len({module.__file__ for module in modules}) == len(modules)
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
