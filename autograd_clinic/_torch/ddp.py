@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._interrupts import contextmanager
@@ -59,8 +59,9 @@ def hidden_from_ddp(nodes: Iterable[Any]) -> Iterator[None]:
 
 def bucketed_parameters(wrapper: Any) -> list[Tensor]:
     """Those for whose gradients the buckets hold a place. A sparse gradient travels by itself."""
-    parameters, is_sparse = wrapper._build_parameters_for_reducer()
-    return [parameter for parameter, sparse in zip(parameters, is_sparse, strict=True) if not sparse]
+    tables = [part for part in wrapper.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
+    sparse = {table.weight for table in tables if table.sparse}
+    return [p for p in wrapper._module_parameters if p.requires_grad and p not in sparse]
 
 
 def has_rebuilt_buckets(wrapper: Any) -> bool:
