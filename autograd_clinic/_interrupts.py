@@ -116,7 +116,7 @@ _UNINTERRUPTIBLE = {id(f.__code__) for f in (uninterruptible(id), Context.__ente
 
 
 class _Guard:
-    has_fired = is_retired = False
+    has_fired, is_retired = False, True  # in service only once every handler has a guard
 
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
@@ -156,6 +156,8 @@ def _add_guards(guards: dict[int, _Guard]) -> None:
         if callable(handler):
             guards[number] = _Guard(handler)
             _signal.signal(number, guards[number])
+    for guard in guards.values():
+        guard.is_retired = False
 
 
 def _remove_guards(guards: dict[int, _Guard]) -> None:

@@ -7,6 +7,11 @@ os.environ["CLINIC_OFFLINE"] = "1"
 torch.set_num_threads(1)  # the models are small, and spinning threads crawl on a busy machine
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("browser"):
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and torch.cuda.is_available() is False")

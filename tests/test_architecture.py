@@ -136,6 +136,7 @@ def test_the_course_has_the_librarys_own_objects(name):
     assert getattr(helpers, name) is getattr(autograd_clinic, name)
 
 
+@pytest.mark.slow
 def test_importing_has_no_side_effects_and_loads_nothing_twice():
     program = """
 import signal, sys, autograd_clinic, helpers

@@ -26,6 +26,12 @@ OWNERS = [
 ]
 
 
+def handler_of(number):
+    """A storm of one signal can leave another's guard in place, retired. The next call removes it."""
+    handler = signal.getsignal(number)
+    return handler.handler if getattr(handler, "is_retired", False) else handler
+
+
 def pytorch_state(*more_owners):
     modules = nn.modules.module
     hooks = [modules._global_forward_pre_hooks, modules._global_forward_hooks]
@@ -50,7 +56,7 @@ def pytorch_state(*more_owners):
         "autocast": torch.is_autocast_enabled("cpu"),
         "profiler": (torch.autograd._profiler_enabled(), torch.autograd.profiler._is_profiler_enabled),
         "stance": torch._dynamo.eval_frame._stance.stance,
-        "handlers": [signal.getsignal(number) for number in signal.valid_signals()],
+        "handlers": [handler_of(number) for number in signal.valid_signals()],
         "tracing": sys.gettrace(),
         "warnings": list(warnings.filters),
         "log level": os.environ.get("KINETO_LOG_LEVEL"),

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Callable
 from functools import cache
@@ -18,6 +19,7 @@ import torch
 _LIBRARY = str(Path(__file__).parents[1]) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _INSTALLED = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_PARSER = threading.RLock()  # Python 3.11 can raise SystemError when two threads parse at once
 
 
 class Line(NamedTuple):
@@ -106,6 +108,7 @@ def raising_line(error: BaseException) -> Line | None:
 def syntax_of(file: str | None) -> list[ast.AST]:
     """Every node of a file's or a cell's syntax tree. None at all if it is no plain Python."""
     try:
-        return list(ast.walk(ast.parse("".join(linecache.getlines(file))))) if file else []
+        with _PARSER:
+            return list(ast.walk(ast.parse("".join(linecache.getlines(file))))) if file else []
     except (SyntaxError, ValueError):
         return []

@@ -5,6 +5,8 @@ from torch.utils.checkpoint import checkpoint
 from helpers import kit
 from helpers.scenarios.bert import enabling_method
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("transformers")
 
 

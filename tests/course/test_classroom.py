@@ -19,6 +19,8 @@ from helpers.panels.controls import Toggle
 from helpers.panels.panel import Panel, View
 from helpers.scenarios import ddp
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 300
 
 LEARNER = """

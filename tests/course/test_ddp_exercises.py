@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from helpers import kit
 from helpers.scenarios import ddp
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def close_the_ranks():

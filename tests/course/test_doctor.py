@@ -40,6 +40,7 @@ def statuses(output):
     return {name: status for status, name, *_ in lines}
 
 
+@pytest.mark.slow
 def test_this_machine_passes_from_a_folder_with_files_in_the_way(folder, tmp_path):
     write(folder, LAYOUTS["parquet"])
     for name in ("helpers", "pygraphviz"):
@@ -58,6 +59,7 @@ def test_this_machine_passes_from_a_folder_with_files_in_the_way(folder, tmp_pat
     assert {found[name] for name in ("probe", "graphs", "charts", "ranks", "data")} == {"ok"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "said"),
     [
@@ -75,6 +77,7 @@ def test_a_broken_graphviz_fails_its_own_check_alone(sabotage, capsys, tmp_path,
     assert said in output and "--force-reinstall" in output
 
 
+@pytest.mark.slow
 def test_a_check_that_hangs_is_ended(sabotage, capsys, monkeypatch):
     sabotage("ipywidgets", "import time; time.sleep(600)", "widgets")
     monkeypatch.setattr(supervise, "PATIENCE", 1)

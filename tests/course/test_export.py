@@ -14,6 +14,8 @@ from helpers.course.build import ROOT
 from helpers.course.editions import has_tag
 from helpers.course.install_cell import Link, refresh_notebook
 
+pytestmark = pytest.mark.slow
+
 ORIGINALS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 EDITIONS = ["learner", "solutions", "colab", "html"]
 

@@ -144,6 +144,7 @@ def empty_wheel(folder, name, version, needs=()):
     return path
 
 
+@pytest.mark.slow
 def test_on_colab_it_adds_what_is_missing_and_replaces_nothing(tmp_path, bare):
     executable, site = bare
     (index := tmp_path / "index").mkdir()

@@ -49,6 +49,7 @@ def test_the_notebook_uses_only_public_names(source):
             assert node.attr in kit.__all__
 
 
+@pytest.mark.slow
 def test_run_all_passes_with_the_stubs_and_the_solutions_are_correct(source):
     notebook = read_lesson(source)
     counts = {sum(has_tag(cell, tag) for cell in notebook.cells) for tag in ("exercise", "hint", "solution")}

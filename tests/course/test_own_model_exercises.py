@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from helpers import kit
 
+pytestmark = pytest.mark.slow
+
 
 def shaken(draw, checkpoints=True):
     def blend(layer, words):

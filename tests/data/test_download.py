@@ -86,6 +86,7 @@ def test_where_a_download_goes(server, places, monkeypatch, place):
     assert list(places.root.parent.rglob(TRAIN)) == [expected[place] / "cifar-10-first" / TRAIN]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "limit", "reason"),
     [
@@ -166,6 +167,7 @@ def test_an_interrupted_write_leaves_nothing(server, root, monkeypatch, interrup
     assert_is_the_sample(load_cifar10(root))
 
 
+@pytest.mark.slow
 def test_a_killed_download_is_cleared_up_by_the_next(server, root, start_process):
     server.faults["first"] = "stalls"
     process = start_process()
@@ -178,6 +180,7 @@ def test_a_killed_download_is_cleared_up_by_the_next(server, root, start_process
     assert visible(root) == [TEST, TRAIN]
 
 
+@pytest.mark.slow
 def test_two_processes_share_one_download(server, root, start_process):
     server.faults["first"] = "stalls"
     first = start_process()

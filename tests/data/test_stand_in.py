@@ -43,6 +43,7 @@ def test_no_test_image_is_a_training_image(data):
     assert not any(hash(image.tobytes()) in seen for image in data.test.images.numpy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_trained_backbone_beats_a_trained_head_by_15_points(data, seed):
     def accuracy(head_only):
@@ -54,6 +55,7 @@ def test_a_trained_backbone_beats_a_trained_head_by_15_points(data, seed):
     assert accuracy(head_only=False) - accuracy(head_only=True) >= 0.15
 
 
+@pytest.mark.slow
 def test_lenet_learns_it_with_plain_sgd(data):
     model = nn.Sequential(
         *(nn.Conv2d(3, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),

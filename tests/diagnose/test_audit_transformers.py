@@ -13,6 +13,8 @@ from helpers import audit
 from helpers.models.bert import small_bert
 from helpers.scenarios.bert import enabling_method
 
+pytestmark = pytest.mark.slow
+
 transformers = pytest.importorskip("transformers")
 
 

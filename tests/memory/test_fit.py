@@ -141,6 +141,7 @@ def outcome(model, step):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_plan_fits_and_changes_no_result(name):
     model, step = MODELS[name]()
@@ -337,6 +338,7 @@ def test_the_manual_runs():
     assert 0 < len(names["plan"].blocks) < 6 and names["trace"].total_peak == names["plan"].total_peak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["unequal", "resnet", "in place"])
 def test_a_plans_peak_holds_whatever_was_applied_before(name):
     model, step = MODELS[name]()
@@ -350,6 +352,7 @@ def test_a_plans_peak_holds_whatever_was_applied_before(name):
         assert measured(model, step) == plan.total_peak <= plan.budget
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_the_least_peak_is_reachable(seed):
     """Small blocks gain little or nothing from a checkpoint, so the least plan is often the plain step."""

@@ -325,6 +325,7 @@ def test_a_changed_profiler_is_reported(monkeypatch):
         pass
 
 
+@pytest.mark.slow
 def test_a_fresh_process_prints_nothing_and_loads_no_drawing_library():
     program = """
 import sys, helpers

@@ -19,6 +19,7 @@ def fate(method, reset, retain_graph, checkpointing, **sizes):
     return "stale rows and history" if reset == "never" else "history"
 
 
+@pytest.mark.slow
 def test_every_setting_of_the_update_panel():
     fates = []
     for settings, view in every_setting(kit.accumulation_panel()):
@@ -42,6 +43,7 @@ def few_images():
     return Cifar10(split, split, source="generated")
 
 
+@pytest.mark.slow
 def test_every_setting_of_the_training_panel(few_images):
     panel = kit.accumulation_training_panel(few_images)
     assert "After 250 updates of 32 images" in panel._view.verdict
@@ -56,6 +58,7 @@ def test_every_setting_of_the_training_panel(few_images):
             assert "not CIFAR-10" in view.html() and panel._bar.value == 1
 
 
+@pytest.mark.slow
 def test_training_at_the_sliders_ends(few_images):
     panel = kit.accumulation_training_panel(few_images)
     view = choose(panel, images=32000, size=16, steps=8, method="large")

@@ -23,6 +23,7 @@ def expected(use_reentrant, input_requires_grad, method, **frozen):
     return fates
 
 
+@pytest.mark.slow
 def test_every_setting_of_the_step_panel():
     tones = []
     for settings, view in every_setting(kit.checkpoint_panel()):
@@ -50,6 +51,7 @@ def few_images():
     return Cifar10(split, split, source="generated")
 
 
+@pytest.mark.slow
 def test_every_setting_of_the_training_panel(few_images):
     panel = kit.training_panel(few_images)
     for settings, view in every_setting(panel, steps=5):
@@ -60,6 +62,7 @@ def test_every_setting_of_the_training_panel(few_images):
             assert "After 5 steps" in view.verdict and "not CIFAR-10" in view.html() and panel._bar.value == 1
 
 
+@pytest.mark.slow
 def test_training_at_the_sliders_default_and_end(few_images):
     panel = kit.training_panel(few_images)
     assert "After 100 steps" in panel._view.verdict

@@ -23,6 +23,7 @@ def expected(where, use_reentrant, workaround, adapters, evaluating):
     return "good", "gradients are right"
 
 
+@pytest.mark.slow
 def test_every_setting():
     count = 0
     for settings, view in every_setting(kit.bert_panel()):

@@ -1,11 +1,13 @@
 from copy import deepcopy
 
+import pytest
 import torch
 from panel_driver import every_setting
 
 from helpers import kit
 
 
+@pytest.mark.slow
 def test_every_budget_gets_a_plan_or_the_least_peak_and_nothing_changes():
     model, x = kit.conv_chain(depth=8, width=8), torch.randn(4, 3, 32, 32)
     optimizer = torch.optim.Adam(model.parameters())

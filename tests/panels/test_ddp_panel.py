@@ -5,6 +5,8 @@ from panel_driver import choose, every_setting
 from helpers import kit
 from helpers.scenarios import ddp
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def close_the_ranks():

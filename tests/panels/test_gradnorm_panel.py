@@ -11,6 +11,7 @@ def panel():
     return kit.gradnorm_panel()
 
 
+@pytest.mark.slow
 def test_every_setting(panel):
     count = 0
     for settings, view in every_setting(panel):

@@ -8,6 +8,8 @@ from notebook_run import add_solutions, assert_runs_and_marks_rightly
 
 from helpers.course.build import SOURCES, read_lesson
 
+pytestmark = pytest.mark.slow
+
 RELEASED = sorted(Path(__file__).with_name("ed334ef").glob("[0-9]*.json"))
 
 

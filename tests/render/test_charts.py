@@ -82,6 +82,7 @@ def test_only_the_expected_warning_is_calmed(capsys):
     assert len(caught) == 1 and "a (known) one" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_instruments_load_no_drawing_library():
     code = "import sys, helpers; helpers.track_memory; print({'matplotlib', 'ipywidgets'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -137,6 +137,7 @@ def test_beside_has_one_legend_and_titles():
         pair.beside(torch.ones(1))
 
 
+@pytest.mark.slow
 def test_a_fresh_process_prints_no_noise():
     code = "import torch, helpers; helpers.draw_graph(torch.ones(2, requires_grad=True).sum()).svg"
     root = Path(__file__).parents[2]

@@ -1,6 +1,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import sys, torch, autograd_clinic as clinic
 from autograd_clinic.diagnose.report import Finding, Report

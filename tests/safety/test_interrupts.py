@@ -7,6 +7,7 @@ import gc
 import os
 import random
 import signal
+import sys
 import time
 from contextlib import ExitStack
 
@@ -123,7 +124,8 @@ class Alarm:
 
 
 @pytest.fixture
-def alarm():
+def alarm(monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", id)  # or a signal could land in pytest's hook
     before = signal.signal(signal.SIGALRM, alarm := Alarm(KeyboardInterrupt))
     yield alarm
     signal.signal(signal.SIGALRM, before)
@@ -148,6 +150,7 @@ def test_nothing_is_lost(name, repeats, alarm):
         gc.collect(1)  # abandoned generators end now, if any is left
         assert differences(state(), before) == [], f"trial {trial}"
     assert stopped and call() == expected
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     x = torch.ones(3, requires_grad=True)
     x.square().sum().backward()
     assert x.grad.tolist() == [2, 2, 2]

@@ -83,6 +83,7 @@ def allocated_peak(call, monkeypatch):
     return max(itertools.accumulate(events))
 
 
+@pytest.mark.slow
 @INSTRUMENTS
 @pytest.mark.parametrize("layers, width", [(8, 512), (32, 256)])
 def test_a_frozen_base_is_not_copied(instrument, layers, width, monkeypatch):

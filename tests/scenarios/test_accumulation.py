@@ -103,6 +103,7 @@ def test_the_methods_train_alike_and_the_threads_print_shows_a_quarter(images):
     assert sum(others[0]) / (4 * 50) == pytest.approx(math.log(10) / 4, rel=0.02)
 
 
+@pytest.mark.slow
 def test_linear_scaling_recovers_the_small_batch_and_the_advised_rates_do_not(images):
     def final_loss(steps, lr):
         losses = train(Settings("large", 4, steps), lr, images, 4000 // steps, CPU)

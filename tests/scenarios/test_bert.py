@@ -17,7 +17,7 @@ from helpers.models.bert import small_bert
 from helpers.scenarios.bert import enabling_method
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")]
 
 
 class Case:

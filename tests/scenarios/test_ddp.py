@@ -18,6 +18,8 @@ from helpers.scenarios import ddp
 from helpers.scenarios.ddp import CHECKPOINTS, FLAGS, PlacedTracker, Settings, clip_loss, run
 from helpers.scenarios.ddp_events import NETWORK, WRAPPER, Recording
 
+pytestmark = pytest.mark.slow
+
 OK, TWICE, NO_GRAPH = "ok", "ready twice", "no graph"
 FU, SG = FLAGS["find unused"], FLAGS["static graph"]
 USUAL = {name: [OK] * 4 for name in CHECKPOINTS} | {"around, reentrant": [NO_GRAPH] * 4}

@@ -16,6 +16,8 @@ import psutil
 import pytest
 from data.cifar_files import LAYOUTS, write
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = "import sys; from autograd_clinic.course.cli import main; sys.exit(main())"
 NOTEBOOKS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
