@@ -1,9 +1,11 @@
 import os
+import signal
 
 import pytest
 import torch
 
 os.environ["CLINIC_OFFLINE"] = "1"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with Ctrl-C ignored
 torch.set_num_threads(1)  # the models are small, and spinning threads crawl on a busy machine
 
 

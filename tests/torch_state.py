@@ -49,7 +49,7 @@ def pytorch_state(*more_owners):
         "modes work": torch._C._is_torch_function_enabled(),
         "saved-tensor hooks": torch._C._autograd._top_saved_tensors_default_hooks(True),
         "observer": (
-            torch._C._is_key_in_tls("autograd_clinic") and torch._C._get_obj_in_tls("autograd_clinic")
+            torch._C._is_key_in_tls("autograd_clinic") and torch._C._get_obj_in_tls("autograd_clinic")[0]
         )
         or None,
         "grad mode": torch.is_grad_enabled(),

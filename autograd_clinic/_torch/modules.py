@@ -44,10 +44,16 @@ def _is_sharded_class(kind: type) -> bool:
 
 def reshard(module: Any, abandon_step: bool = False) -> None:
     """Have FSDP2 put its own shards back into a module, so that its state and the module's tables agree."""
-    if abandon_step and hasattr(module, "reset_iter_state") and module._get_fsdp_state()._is_root:
+    if not hasattr(module, "reshard"):
+        return
+    state = module._get_fsdp_state()
+    if abandon_step and not hasattr(module, "reset_iter_state"):  # torch 2.11
+        state._state_ctx.iter_forward_root = None
+        for part in filter(None, [state, getattr(state, "_fsdp_param_group", None)]):
+            part._training_state = type(part._training_state).IDLE
+    elif abandon_step and state._is_root:
         module.reset_iter_state()
-    if hasattr(module, "reshard"):
-        module.reshard()
+    module.reshard()
 
 
 def _frames() -> Iterator[FrameType]:

@@ -3,7 +3,9 @@
 The engine hands a copy of it to the thread that runs backward, as on CUDA. `threading.local` stays behind.
 """
 
+import ctypes
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,7 +17,7 @@ from torch import _C
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
-from .._interrupts import contextmanager, is_interrupt
+from .._interrupts import contextmanager, is_interrupt, uninterruptible
 from . import UnsupportedTorch
 
 P = ParamSpec("P")
@@ -44,14 +46,19 @@ def unobserved(function: Callable[P, T]) -> Callable[P, T]:
 
 def thread_value() -> Any:
     """What `set_thread_value` stored on this thread, or on the one whose backward pass this thread runs."""
-    return _C._get_obj_in_tls(_KEY) if _C._is_key_in_tls(_KEY) else None
+    return _C._get_obj_in_tls(_KEY)[0] if _C._is_key_in_tls(_KEY) else None
 
 
+@uninterruptible
 def set_thread_value(value: object) -> None:
     if value is None and hasattr(_C, "_remove_obj_from_tls"):
         _C._remove_obj_from_tls(_KEY)
-    else:
-        _C._stash_obj_in_tls(_KEY, value)
+        return
+    box = [value]
+    references = sys.getrefcount(box)
+    _C._stash_obj_in_tls(_KEY, box)
+    if sys.getrefcount(box) == references:  # torch 2.11 takes no reference, and later gives one up
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
 
 
 def in_backward() -> bool:

@@ -434,9 +434,10 @@ def under_ddp(rank, world_size):
 
     x, results = torch.randn(4, 256), {}
     for views, earlier in (False, 0), (False, 1), (False, 3), (True, 3):
+        options = {"gradient_as_bucket_view": views, "init_sync": False}  # gloo's thread would free the copy
         with track_memory(inner := make()) as witness:
-            steps(nn.parallel.DistributedDataParallel(inner, gradient_as_bucket_view=views), 6)
-        steps(wrapper := nn.parallel.DistributedDataParallel(make(), gradient_as_bucket_view=views), earlier)
+            steps(nn.parallel.DistributedDataParallel(inner, **options), 6)
+        steps(wrapper := nn.parallel.DistributedDataParallel(make(), **options), earlier)
         with track_memory(wrapper) as trace:
             steps(wrapper, 3)
         totals = [sum(sizes) for sizes in zip(*witness.timeline()[1].values(), strict=True)]

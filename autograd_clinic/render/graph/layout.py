@@ -9,7 +9,9 @@ import math
 import threading
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
+from ..._interrupts import uninterruptible
 from .picture import Box, Frame, Picture
 
 Point = tuple[float, float]
@@ -37,14 +39,21 @@ class Layout:
     arrows: list[Arrow]
 
 
-def lay_out(picture: Picture, sizes: dict[Box, Point], spine: Collection[tuple[Box, Box]]) -> Layout:
-    """Places boxes of these sizes, keeping the arrows in `spine` straight."""
+@uninterruptible  # an interrupt while pygraphviz closes a graph would free it twice, and crash Python
+def run_graphviz(source: str) -> dict[str, Any]:
     import pygraphviz
 
     with _GRAPHVIZ:
-        graph = pygraphviz.AGraph(string=_dot(picture, sizes, spine))
-        result = json.loads(graph.draw(format="json0", prog="dot"))
-        graph.close()
+        graph = pygraphviz.AGraph(string=source)
+        try:
+            return json.loads(graph.draw(format="json0", prog="dot"))
+        finally:
+            graph.close()
+
+
+def lay_out(picture: Picture, sizes: dict[Box, Point], spine: Collection[tuple[Box, Box]]) -> Layout:
+    """Places boxes of these sizes, keeping the arrows in `spine` straight."""
+    result = run_graphviz(_dot(picture, sizes, spine))
     _, _, width, height = map(float, result["bb"].split(","))
 
     found = {item["name"]: item for item in result["objects"]}
