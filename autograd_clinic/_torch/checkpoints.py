@@ -15,6 +15,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 import torch.utils.checkpoint as source
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .._interrupts import contextmanager
 from . import UnsupportedTorch
@@ -93,6 +94,12 @@ def _patched(decide: Decide) -> Iterator[None]:
             if hasattr(module, name):
                 undo.enter_context(wrapped(module, name, non_reentrant))
         yield
+
+
+def in_selective_pass() -> bool:
+    """Whether a selective checkpoint is choosing which results to keep."""
+    modes = _get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == source.__name__ for mode in modes)
 
 
 def is_reentrant_checkpoint(node: Any) -> bool:

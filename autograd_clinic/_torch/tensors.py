@@ -14,13 +14,6 @@ NO_FAKE_TENSORS = (
 )
 
 
-class NotAView:
-    """A base for a stand-in for a tensor, which torchviz asks whether it is a view."""
-
-    def _is_view(self) -> bool:
-        return False
-
-
 def has_storage(tensor: Tensor) -> bool:
     """False for a tensor that is sparse, lazy, or inside a transform such as `vmap`."""
     return torch._C._has_storage(tensor) and not is_lazy(tensor)

@@ -125,7 +125,7 @@ class _Ledger:
         if (block := self.alive.pop(address, None)) is None:
             return
         if scope.operation and block.operation == scope.operation:  # scratch space inside one operation
-            block.category = TEMPORARIES
+            block.category, block.scratch = TEMPORARIES, True
         self.made_in_backward.discard(block)
         self.changes.append(Change(self.now, -block.size, block))
 

@@ -29,6 +29,7 @@ class Block:
     line: Line | None = None
     existing: bool = False  # it was there before the measurement began
     operation: int = 0  # the tensor operation that allocated it
+    scratch: bool = False  # that operation freed it too, as with cuDNN's workspace
 
 
 class Change(NamedTuple):
@@ -145,3 +146,12 @@ class Trace:
         from ..render.memory import show_trace
 
         show_trace(self)
+
+
+def lasting_tensors(trace: Trace) -> Trace:
+    """The same trace without scratch space, which differs from one device and kernel to the next, and without
+    what existed before."""
+    changes = [c for c in trace._measured.changes if not (c.block.scratch or c.block.existing)]
+    lasting = Trace()
+    lasting._measurement = trace._measured._replace(changes=changes)
+    return lasting

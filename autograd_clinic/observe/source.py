@@ -19,6 +19,7 @@ import torch
 _LIBRARY = str(Path(__file__).parents[1]) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _INSTALLED = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_callers_cells: dict[str, int] = {}
 _PARSER = threading.RLock()  # Python 3.11 can raise SystemError when two threads parse at once
 
 
@@ -29,14 +30,19 @@ class Line(NamedTuple):
     number: int
 
     def __str__(self) -> str:
-        cell = _cell_number(self.file)
+        cell = cell_number(self.file)
         return f"{Path(self.file).name if cell is None else f'cell [{cell}]'}, line {self.number}"
 
 
-def _cell_number(file: str) -> int | None:
+def learn_cells(numbers: dict[str, int]) -> None:
+    """In a process that a notebook has started: the number of each of the notebook's cells, by its file."""
+    _callers_cells.update(numbers)
+
+
+def cell_number(file: str) -> int | None:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if shell is None:
-        return None
+        return _callers_cells.get(file)
     if hasattr(shell.compile, "format_code_name"):
         number = re.search(r"\d+", (shell.compile.format_code_name(file) or ("", ""))[1])
         return int(number[0]) if number else None

@@ -9,9 +9,16 @@ from collections.abc import Sequence
 from html import escape
 from typing import Literal
 
-Tone = Literal["good", "bad", "neutral"]
+from .theme import png_page
 
-_TONES = {"good": ("#009E73", "✓"), "bad": ("#D55E00", "✗"), "neutral": ("#0072B2", "")}
+Tone = Literal["good", "bad", "caution", "neutral"]
+
+TONES = {
+    "good": ("#009E73", "✓"),
+    "bad": ("#D55E00", "✗"),
+    "caution": ("#E69F00", "!"),
+    "neutral": ("#0072B2", ""),
+}
 
 
 def prose(text: str) -> str:
@@ -21,7 +28,7 @@ def prose(text: str) -> str:
 
 def box(heading: str, *paragraphs: str, tone: Tone = "neutral", verbatim: str = "", quote: str = "") -> str:
     """A calm, coloured note. `quote` comes before the paragraphs and `verbatim` after them, both as code."""
-    colour, sign = _TONES[tone]
+    colour, sign = TONES[tone]
     body = (code(quote) if quote else "") + "".join(
         f'<div style="margin-top:4px">{prose(text)}</div>' for text in paragraphs if text
     )
@@ -55,9 +62,13 @@ def table(rows: Sequence[Sequence[object]], caption: str = "") -> str:
     )
 
 
-def image(content: bytes, media_type: str, alt: str, width: int | None = None) -> str:
+def svg_image(svg: str, alt: str, width: int | None = None) -> str:
     size = f' width="{width}"' if width else ""
     return (
-        f'<img src="data:{media_type};base64,{b64encode(content).decode()}" alt="{escape(alt)}"{size} '
+        f'<img src="data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}" alt="{escape(alt)}"{size} '
         'style="max-width:100%;height:auto">'
     )
+
+
+def png_image(png: bytes, alt: str, width: int | None = None) -> str:
+    return svg_image(png_page(png), alt, width)

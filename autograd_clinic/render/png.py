@@ -32,7 +32,7 @@ class Png:
         return self.alt
 
     def html(self) -> str:
-        return markup.image(self.png, "image/png", self.alt, self.width)
+        return markup.png_image(self.png, self.alt, self.width)
 
     def _repr_html_(self) -> str:  # JupyterLab gives a bare PNG no alt text
         return self.html()

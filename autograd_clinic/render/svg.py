@@ -1,19 +1,21 @@
-"""Draws a chart small, directly as SVG: matplotlib would take most of a panel's 300 ms toggle."""
+"""Draws a chart small, directly as SVG: matplotlib would take longer than a panel's toggle may."""
 
 from collections.abc import Iterable, Sequence
-from html import escape
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from . import markup
 from .chart import GREY, INK, PALE_INK, Area, Axis, Chart, Line, Mark, alt_text
+from .lettering import svg_text, text_width, wrap
+from .theme import svg_page
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _EDGE = 420, 56, 408, 48, 188, 8
+_SIZE, _TITLE_SIZE, _ROW = 11.5, 14.0, 15
 _Y_MARGIN = 0.06  # of the data's range, so that no line runs along the frame
 _DASHES = {"solid": "none", "dashed": "6 3", "dashdot": "8 3 2 3", "dotted": "2 3", "long": "10 3"}
-_CENTRED = 'text-anchor="middle"'
-_HALO = 'font-weight="bold" stroke="white" stroke-width="4" paint-order="stroke"'
+_HALO = 'stroke="white" stroke-width="4" paint-order="stroke"'
+_PALE = f'fill="{PALE_INK}"'
 
 Limits = tuple[float, float]
 
@@ -30,24 +32,29 @@ def draw_svg(chart: Chart) -> str:
     x_limits = _limits(plot.x, [line.xs for line in lines], 0)
     y_limits = _limits(plot.y, [line.ys for line in lines], _Y_MARGIN)
     canvas = _Canvas(x_limits, y_limits)
-    canvas.text(_EDGE, 18, chart.title, 'font-size="14" font-weight="bold"')
-    canvas.text(_EDGE, 34, chart.caption, f'fill="{PALE_INK}"')
     strokes = {area.name: canvas.area(area) for area in plot.areas}
     for span in plot.spans:
         canvas.path([span.start, span.start], y_limits, f'stroke="{GREY}" stroke-dasharray="1 3"')
         label = span.label(canvas.x(1) - canvas.x(0))
-        canvas.text(canvas.x((span.start + span.end) / 2), _TOP + 9, label, f'{_CENTRED} fill="{PALE_INK}"')
+        canvas.text(canvas.x((span.start + span.end) / 2), _TOP + 9, label, _PALE)
     strokes |= {line.name: canvas.line(line) for line in lines}
     for mark in plot.marks:
         canvas.mark(mark)
     canvas.axes(plot.x, plot.y)
     height = canvas.legend({name: strokes[name] for name in chart.legend})
-    svg = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
-        f'font-family="Arial,sans-serif" font-size="11.5" fill="{INK}">'
-        f'<rect width="100%" height="100%" fill="white"/>{"".join(canvas.parts)}</svg>'
-    )
-    return markup.image(svg.encode(), "image/svg+xml", alt_text(chart.title, chart.caption, chart.summary))
+    heading, extra = _heading(chart)
+    content = f'<g fill="{INK}">{heading}<g transform="translate(0 {extra})">{"".join(canvas.parts)}</g></g>'
+    svg = svg_page(_WIDTH, height + extra, content)
+    return markup.svg_image(svg, alt_text(chart.title, chart.caption, chart.summary))
+
+
+def _heading(chart: Chart) -> tuple[str, int]:
+    """The title and the caption, and the height that they need beyond one line each."""
+    room = _WIDTH - 2 * _EDGE
+    lines = [(line, _TITLE_SIZE, True, "") for line in wrap(chart.title, room, _TITLE_SIZE, bold=True)]
+    lines += [(line, _SIZE, False, _PALE) for line in wrap(chart.caption, room, _SIZE)]
+    drawn = (svg_text(_EDGE, 18 + _ROW * row, *line) for row, line in enumerate(lines))
+    return "".join(drawn), _ROW * max(0, len(lines) - 2)
 
 
 def _finite(line: Line) -> Line:
@@ -85,8 +92,11 @@ class _Canvas:
     def y(self, value: float) -> float:
         return _BOTTOM - (_BOTTOM - _TOP) * (value - self.ys[0]) / (self.ys[1] - self.ys[0])
 
-    def text(self, x: float, y: float, text: str, style: str = _CENTRED) -> None:
-        self.parts.append(f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(text)}</text>')
+    def text(
+        self, x: float, y: float, text: str, style: str = "", at: float = 0.5, bold: bool = False
+    ) -> None:
+        """`at` is the point of the text that stands at `x`: 0 for its start, and 1 for its end."""
+        self.parts.append(svg_text(x - at * text_width(text, _SIZE, bold), y, text, _SIZE, bold, style))
 
     def path(self, xs: Iterable[float], ys: Iterable[float], style: str) -> None:
         steps = " ".join(f"{self.x(x):.1f},{self.y(y):.1f}" for x, y in zip(xs, ys, strict=True))
@@ -114,27 +124,31 @@ class _Canvas:
     def mark(self, mark: Mark) -> None:
         x, y = self.x(mark.x), self.y(mark.y) - 3
         if mark.text_side == "left":
-            self.text(x + 3, y, f"{mark.text} ▾", f'text-anchor="end" {_HALO}')
+            self.text(x + 3, y, f"{mark.text} ▾", _HALO, at=1, bold=True)
         else:
-            self.text(x - 3, y, f"▾ {mark.text}", _HALO)
+            self.text(x - 3, y, f"▾ {mark.text}", _HALO, at=0, bold=True)
 
     def axes(self, x: Axis, y: Axis) -> None:
         self.parts.append(f'<path d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}" fill="none" stroke="{INK}"/>')
         for value in _ticks(x, self.xs):
             self.text(self.x(value), _BOTTOM + 15, f"{value:g}")
         for value in _ticks(y, self.ys):
-            self.text(_LEFT - 5, self.y(value) + 4, f"{value:.4g}", 'text-anchor="end"')
+            self.text(_LEFT - 5, self.y(value) + 4, f"{value:.4g}", at=1)
         self.text((_LEFT + _RIGHT) / 2, _BOTTOM + 32, x.label)
-        self.text(-(_TOP + _BOTTOM) / 2, 16, y.label, f'{_CENTRED} transform="rotate(-90)"')
+        self.text(-(_TOP + _BOTTOM) / 2, 16, y.label, 'transform="rotate(-90)"')
 
     def legend(self, strokes: dict[str, str]) -> int:
         """Draws it in as many rows as it needs, and returns the height of the whole picture."""
         x, y = float(_EDGE), _BOTTOM + 54
         for name, stroke in strokes.items():
-            width = 36 + 6.2 * len(name)
+            first, *more = wrap(name, _WIDTH - 2 * _EDGE - 25, _SIZE) or [""]
+            width = _WIDTH if more else 36 + text_width(first, _SIZE)
             if x > _EDGE and x + width > _WIDTH:
                 x, y = _EDGE, y + 17
             self.parts.append(f'<path d="M{x:.0f} {y - 4}h20" {stroke}/>')
-            self.text(x + 25, y, name, "")
+            self.text(x + 25, y, first, at=0)
+            for line in more:
+                y += _ROW
+                self.text(x + 25, y, line, at=0)
             x += width
         return y + 9

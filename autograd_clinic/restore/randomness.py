@@ -40,10 +40,16 @@ def remember_generator(value: Any) -> Undo | None:
 @unobserved
 def global_states() -> dict[str, int]:
     """For each global source of random numbers, a number that changes when it is drawn from."""
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     numpy_state: Any = np.random.get_state()
     return {
-        "PyTorch": hash(tuple(state.numpy().tobytes() for state in [torch.get_rng_state(), *gpus])),
+        "PyTorch": hash((torch.get_rng_state().numpy().tobytes(), *gpu_states().values())),
         "Python's `random`": hash(random.getstate()[1]),
         "`numpy.random`": hash((numpy_state[1].tobytes(), *numpy_state[2:])),
     }
+
+
+@unobserved
+def gpu_states() -> dict[str, int]:
+    """The same for each GPU's generator, by the name of its device."""
+    states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return {f"cuda:{index}": hash(state.numpy().tobytes()) for index, state in enumerate(states)}

@@ -8,7 +8,7 @@ from pathlib import Path
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
 
-from autograd_clinic.render.markup import image
+from autograd_clinic.render.markup import png_image, svg_image
 
 from .editions import has_tag, title
 from .install_cell import TAG, refresh_notebook
@@ -74,7 +74,7 @@ def _output(output: NotebookNode) -> str:
     text = output.get("text") or data.get("text/plain", "")
     if "image/png" in data:
         about = output.metadata.get("image/png", {})
-        return image(b64decode(data["image/png"]), "image/png", about.get("alt", text), about.get("width"))
+        return png_image(b64decode(data["image/png"]), about.get("alt", text), about.get("width"))
     if "image/svg+xml" in data:
-        return image(data["image/svg+xml"].encode(), "image/svg+xml", text)
+        return svg_image(data["image/svg+xml"], text)
     return data.get("text/html") or f"<pre>{escape(text)}</pre>"

@@ -1,98 +1,96 @@
 """Lesson 04's checks."""
 
+import math
 from collections.abc import Callable
-from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torch.utils.checkpoint import checkpoint
 
-from autograd_clinic._text import device_text, size_text
-from autograd_clinic.memory import track_memory
+from autograd_clinic._text import count_text
 from autograd_clinic.training.accumulation import accumulate
 
 from .._device import lesson_device
 from ..models import conv_chain
 from ..models.lenet import LeNet
-from ..scenarios.gradients import Gradients, gradient_error, gradients
-from .marking import TIGHT_SLACK, Wrong, check, require_gradients
+from ..scenarios.gradients import Gradients
+from .attempt import Attempt
+from .gradient_causes import Harm
+from .marking import Wrong, check
+from .memory_causes import Excess
+from .observations import Observations
+from .requirements import REBATCHED, RTOL, require_gradients, require_peak
 
 Batches = list[tuple[Tensor, Tensor]]
 
-_ROUNDING = 0.005  # kernels differ with the batch size, and rounding can tip a ReLU
 _ONE_GRAPH = 1.25  # of the solution's peak: room for other details, but not for a second graph
 _BOTH_TRICKS = 0.75  # of one image's plain peak, which takes checkpoints as well as micro-batches
-_NO_BACKWARD = "Call `backward()` inside your function, and leave the gradients in `.grad`."
+_PADDING = -100
 
 
-def _measure(step: Callable[[Any, Any], object], model: nn.Module, inputs: object) -> tuple[Gradients, int]:
-    """The gradients and the peak of `step`, on a copy of the model."""
-    model = deepcopy(model)
-    with track_memory(model) as trace:
-        step(model, inputs)
-    return gradients(model), trace.peak
+def samples_lost(first_layer: str, samples: int, harm: Harm) -> str | None:
+    """The rule for any accumulation: each sample has to be run, and its gradient has to stay."""
+    if "cleared" in harm.seen.between_walks:
+        return "Your code clears `.grad` between two `backward` calls, which loses the earlier micro-batches."
+    run = sum(harm.seen.calls.get(first_layer, []))
+    return f"There are {samples} samples, and the model is run on {run}." if run not in (0, samples) else None
 
 
-def _wrong_factor(found: Gradients, right: Gradients) -> float | None:
-    """The number by which `found` is too large, if that is all that is wrong with it."""
-    factor = _norm(found) / _norm(right)
-    scaled = {name: None if value is None else value * factor for name, value in right.items()}
-    return factor if factor and gradient_error(found, scaled) < _ROUNDING else None
+def graphs_together(first_layer: str, seen: Observations) -> str | None:
+    if (count := seen.most_waiting[first_layer]) < 2:
+        return None
+    return f"{count} forward passes run before one `backward` call, so their graphs are alive together."
 
 
-def _require_close(found: Gradients, right: Gradients, *, if_missing: str, if_wrong: str) -> None:
-    if any(value is None for value in found.values()) or not gradient_error(found, right) < _ROUNDING:
-        require_gradients(found, right, if_missing=if_missing, if_wrong=if_wrong)
+def too_much_at_once(first_layer: str, fitting: int, excess: Excess) -> str | None:
+    size = max(excess.seen.calls.get(first_layer, [0]))
+    large = f"The model is given {size} samples at once." if size > fitting else None
+    return " ".join(filter(None, [large, graphs_together(first_layer, excess.seen)]))
 
 
-def _norm(found: Gradients) -> float:
-    return sum(float(value.square().sum()) for value in found.values() if value is not None) ** 0.5
-
-
-def _require_budget(peak: int, budget: float, large_peak: int, advice: str) -> str:
-    figures = (
-        f"the peak on {device_text(lesson_device())} is {size_text(peak)}, "
-        f"compared with the large batch's {size_text(large_peak)}"
-    )
-    if peak > budget:
-        raise Wrong(f"The gradients are right, but {figures}. The target is {size_text(budget)}. {advice}")
-    return f"The gradients equal the large batch's, and {figures}."
-
-
-def _weighted(net: nn.Module, batches: Batches) -> None:
-    count = sum(len(labels) for _, labels in batches)
-    for images, labels in batches:
-        (cross_entropy(net(images), labels, reduction="sum") / count).backward()
+def _first_layer(model: nn.Module) -> str:
+    return next(name for name, _ in model.named_parameters()).rpartition(".")[0]
 
 
 @check
 def check_ragged_backward(backward: Callable[[nn.Module, Batches], object]) -> str:
     """`backward(net, batches)` must give the joined batch's gradients, with one graph alive at a time."""
-    device = lesson_device()
-    net, sizes = LeNet().to(device), [24, 24, 9, 24, 24, 24, 2]
-    images, labels = (
-        torch.randn(sum(sizes), 3, 32, 32).to(device),
-        torch.randint(10, (sum(sizes),)).to(device),
-    )
-    batches = list(zip(images.split(sizes), labels.split(sizes), strict=True))
-    right, large_peak = _measure(_weighted, net, [(images, labels)])
-    found, peak = _measure(backward, net, batches)
+    device, sizes = lesson_device(), [24, 24, 9, 24, 24, 24, 2]
+    net, count = LeNet().to(device), sum(sizes)
+    images, labels = torch.randn(count, 3, 32, 32).to(device), torch.randint(10, (count,)).to(device)
+    batches, first = list(zip(images.split(sizes), labels.split(sizes), strict=True)), _first_layer(net)
 
-    def mean_of_means(net: nn.Module, batches: Batches) -> None:
-        for images, labels in batches:
-            (cross_entropy(net(images), labels) / len(batches)).backward()
+    def weighted(share: Callable[[int], float]) -> Attempt:
+        def work(net: nn.Module) -> None:
+            for some_images, some_labels in batches:
+                (cross_entropy(net(some_images), some_labels) * share(len(some_labels))).backward()
 
-    advice = "Every image must count once: leave out no micro-batch, and call no `zero_grad()` between them."
-    if factor := _wrong_factor(found, right):
-        advice = f"They are {factor:.3g} times the right size. Divide each sum by the number of all images."
-    elif _wrong_factor(found, _measure(mean_of_means, net, batches)[0]):
-        advice = "You weight all micro-batches alike, but they differ in size. Weight each by its images."
-    _require_close(found, right, if_missing=_NO_BACKWARD, if_wrong=advice)
-    budget = _ONE_GRAPH * _measure(_weighted, net, batches)[1]
-    advice = "A graph lives until its backward: call it once for each micro-batch, without `retain_graph`."
-    return _require_budget(peak, budget, large_peak, advice)
+        return Attempt(net, work)
+
+    def like(share: Callable[[int], float]) -> Callable[[], Gradients]:
+        return lambda: weighted(share).gradients
+
+    large = Attempt(net, lambda net: cross_entropy(net(images), labels).backward())
+    answer = Attempt(net, lambda net: backward(net, list(batches)))
+    alike = "every micro-batch weighs the same in them, though the sizes differ."
+    mistakes = {
+        f"They are those of the mean of the means: {alike}": like(lambda size: 1 / len(sizes)),
+        f"They are those of the sum of the means: {alike}": like(lambda size: 1),
+        f"They are those of the means over the number of images: {alike}": like(lambda size: 1 / count),
+        "They are those of the summed losses, not divided by anything.": like(lambda size: size),
+        "The sum is divided by the number of micro-batches, not of images.": like(
+            lambda size: size / len(sizes)
+        ),
+    }
+    require_gradients(answer, large.gradients, REBATCHED, mistakes, partial(samples_lost, first, count))
+    if together := graphs_together(first, answer.seen):
+        raise Wrong(f"The gradients are right, but {together}")
+    share = _ONE_GRAPH * weighted(lambda size: size / count).peak / large.peak
+    more = partial(too_much_at_once, first, max(sizes))
+    figures = require_peak(answer, large, share, name="the large batch", more=more)
+    return f"The gradients equal the large batch's, and {figures}."
 
 
 @check
@@ -103,56 +101,90 @@ def check_weighted_loss(loss_fn: Callable[[Tensor, Tensor, Tensor], Any]) -> str
     words, targets = torch.randn(4, 12, 8).to(device), torch.randint(4, (4, 12)).to(device)
     weights = torch.tensor([0.2, 1.0, 3.0, 7.0], device=device)
     for row, length in zip(targets, (12, 3, 0, 7), strict=True):
-        row[length:] = -100
-    real = targets[targets != -100]
+        row[length:] = _PADDING
+    returned: dict[int, tuple[float, float]] = {}  # by micro-batch
 
-    def large(model: nn.Module, _: object) -> None:
-        cross_entropy(model(words.flatten(0, 1)), targets.flatten(), weights).backward()
+    def loss_of(model: nn.Module, index: int) -> Any:
+        result = loss_fn(model(words[index]), targets[index].clone(), weights.clone())
+        returned[index] = _loss_and_count(result, only_padding=bool((targets[index] == _PADDING).all()))
+        return result
 
-    def answer(model: nn.Module, batches: Batches) -> None:
-        accumulate(model, batches, lambda b: loss_fn(model(b[0]), b[1].clone(), weights.clone()))
+    def whole(model: nn.Module) -> Tensor:
+        return cross_entropy(model(words.flatten(0, 1)), targets.flatten(), weights)
 
-    right, _ = _measure(large, model, None)
+    large = Attempt(model, whole, returns_loss=True)
     try:
-        found, _ = _measure(answer, model, list(zip(words, targets, strict=True)))
-    except IndexError as error:
-        raise Wrong(
-            f"An index is out of range ({error}). Padding, -100, is no class: leave it out."
-        ) from None
-    if not all(value is None or value.isfinite().all() for value in found.values()):
-        raise Wrong("The gradients are not finite. One micro-batch is all padding, and has no mean: sum it.")
-    advice = 'The loss must be a sum, with the weights in it: pass `weight=weights, reduction="sum"`.'
-    if factor := _wrong_factor(found, right):
-        count = float(weights[real].sum()) / factor
-        counted = {len(real): "the real tokens", targets.numel(): "all tokens, padding included"}
-        advice = (
-            f"Your counts add up to {count:.3g}, which is not the right total"
-            if round(count, 2) not in counted
-            else f"Your counts add up to {count:.0f}: {counted[round(count)]}"
-        ) + ". A weighted mean divides by the sum of the real targets' weights."
-    _require_close(found, right, if_missing="Compute the loss from `logits`.", if_wrong=advice)
-    return "The gradients equal the large batch's, even with a micro-batch that is all padding."
+        answer = Attempt(model, lambda model: accumulate(model, range(len(words)), partial(loss_of, model)))
+    except Exception as error:
+        if f"index {_PADDING} " in str(error):
+            error.add_note(
+                f"Padding, {_PADDING}, is no class: leave it out before you index with the targets."
+            )
+        raise
+    with torch.no_grad():
+        explanation = _what_was_returned(returned, model(words), targets, weights)
+    require_gradients(answer, large.gradients, REBATCHED, more=lambda harm: explanation)
+    if not math.isclose(answer.result, float(large.result), rel_tol=RTOL):
+        mean = f"the mean loss comes to {answer.result:.4g}, and should be {float(large.result):.4g}."
+        raise Wrong(f"The gradients are right, but {mean}", explanation)
+    return "The loss and the gradients equal the large batch's, even with a micro-batch that is all padding."
 
 
-def _one_at_a_time(chain: nn.Sequential, images: Tensor, checkpoints: bool = False) -> None:
-    for x in images.split(1):
-        for block in chain:
-            x = checkpoint(block, x, use_reentrant=False) if checkpoints else block(x)
-        (x.square().mean() / len(images)).backward()
+def _loss_and_count(result: Any, only_padding: bool) -> tuple[float, float]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise Wrong(f"Your function returned `{type(result).__name__}`. Return a pair: (summed loss, count).")
+    for what, value in zip(("loss", "count"), result, strict=True):
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise Wrong(f"Your {what} has shape {list(value.shape)}, and has to be one number.")
+        if not math.isfinite(number := float(value)):
+            why = " on a micro-batch that is all padding. A mean of nothing is 0 / 0; a sum of nothing is 0"
+            raise Wrong(f"Your {what} is {number}{why if only_padding else ''}.")
+    return float(result[0]), float(result[1])
+
+
+def _what_was_returned(
+    returned: dict[int, tuple[float, float]], logits: Tensor, targets: Tensor, weights: Tensor
+) -> str:
+    """Recognises the answer's losses and counts by their totals."""
+    loss, count = map(sum, zip(*returned.values(), strict=True))
+    logits, real = logits[targets != _PADDING], targets[targets != _PADDING]
+    sentences = []
+    if not math.isclose(
+        loss, right := float(cross_entropy(logits, real, weights, reduction="sum")), rel_tol=RTOL
+    ):
+        sentences.append(f"Your losses add up to {loss:.4g}, and the weighted sum is {right:.4g}.")
+        if math.isclose(loss, float(cross_entropy(logits, real, reduction="sum")), rel_tol=RTOL):
+            sentences.append("Yours leave the weights out.")
+    if not math.isclose(count, right := float(weights[real].sum()), rel_tol=RTOL):
+        meanings = {
+            len(real): "the number of real tokens",
+            targets.numel(): "the number of tokens, padding included",
+            len(targets) * float(weights.sum()): "every class's weight once for each micro-batch",
+            float(weights[targets.clamp(min=0)].sum()): "the weights with padding counted as class 0",
+        }
+        known = (f", {text}" for value, text in meanings.items() if math.isclose(count, value, rel_tol=RTOL))
+        sentences.append(f"Your counts add up to {count:.4g}{next(known, '')}.")
+        sentences.append(
+            f"The large batch's mean divides by {right:.4g}, the sum of the real targets' weights."
+        )
+    return " ".join(sentences)
 
 
 @check
 def check_tight_backward(backward: Callable[[nn.Sequential, Tensor], object]) -> str:
     """`backward(chain, images)` must differentiate the mean square in less memory than one image needs."""
     chain, images = conv_chain(8).to(lesson_device()), torch.randn(3, 3, 64, 64).to(lesson_device())
-    right, large_peak = _measure(lambda chain, x: chain(x).square().mean().backward(), chain, images)
-    found, peak = _measure(backward, chain, images.clone())
-    advice = "The loss is `chain(images).square().mean()`. Pass each block itself to `checkpoint`."
-    if factor := _wrong_factor(found, right):
-        advice = f"They are {factor:.3g} times the right size. Weight each part by its share of the images."
-    missing = f"{_NO_BACKWARD} A reentrant checkpoint on images cuts off all that is in it."
-    _require_close(found, right, if_missing=missing, if_wrong=advice)
-    single = _measure(_one_at_a_time, chain, images)[1]
-    lean = _measure(lambda chain, x: _one_at_a_time(chain, x, True), chain, images)[1]
-    advice = "Neither trick is enough alone: take one image at a time, and checkpoint each block."
-    return _require_budget(peak, max(_BOTH_TRICKS * single, TIGHT_SLACK * lean), large_peak, advice)
+    first, blocks = _first_layer(chain), [name for name, _ in chain.named_children()]
+
+    def plainly(x: Tensor, factor: float = 1) -> Attempt:
+        return Attempt(chain, lambda chain: (factor * chain(x).square().mean()).backward())
+
+    large, single = plainly(images), plainly(images[:1])
+    answer = Attempt(chain, lambda chain: backward(chain, images.detach()))
+    undivided = f"They are those of {count_text(len(images), 'mean')} added up, and not divided."
+    mistakes = {undivided: lambda: plainly(images, len(images)).gradients}
+    require_gradients(answer, large.gradients, REBATCHED, mistakes, partial(samples_lost, first, len(images)))
+    figures = require_peak(
+        answer, single, _BOTH_TRICKS, blocks, "a single image", partial(too_much_at_once, first, 1)
+    )
+    return f"The gradients equal the large batch's, and {figures}."

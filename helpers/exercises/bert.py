@@ -1,149 +1,156 @@
 """Lesson 05's checks. They use the small random BERT, whichever one the notebook has loaded."""
 
-from collections.abc import Callable
-from copy import deepcopy
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from autograd_clinic._text import device_text, size_text
-from autograd_clinic.memory import track_memory
+from autograd_clinic._text import count_text, names_text
 
 from .._device import lesson_device
 from ..models.bert import BertClassifier, bert_batch, small_bert
-from ..scenarios.bert import enabling_method, layer_runs
-from ..scenarios.gradients import Gradients, gradients
-from .marking import SLACK, Wrong, check, require_gradients, require_output
+from ..scenarios.bert import enabling_method
+from .answer_lines import at
+from .attempt import Attempt, Work
+from .gradient_causes import Harm, reentrant_without_link
+from .marking import Wrong, check
+from .memory_causes import Excess
+from .requirements import peak_text, require_gradients, require_output, require_peak
+from .wording import parts_text
 
 SetUp = Callable[[BertClassifier], object]
 
 _EVERY_LAYER_TARGET = 0.5  # of the plain peak, which a checkpoint on each layer gets under
+_SLACK = 1.1  # over the best choice's peak: room for a reentrant checkpoint, but not for one more layer
 _ALLOWED_LAYERS = 3  # to checkpoint, as the exercise states
-_BAD_REPLAY = (
-    "A replay differs from its forward pass: leave `preserve_rng_state` on, so that dropout repeats."
-)
 
 
-@dataclass(frozen=True)
-class _Step:
-    logits: Tensor
-    gradients: Gradients
-    peak: int
-    runs: list[int]
+class _Case:
+    """One batch, and the plain step on it. Every step is seeded alike, so dropout drops the same units."""
 
+    def __init__(self, model: BertClassifier) -> None:
+        self.model = model.to(lesson_device()).train()
+        self.batch, self.labels = bert_batch(8, 48, device=lesson_device())
+        self.layers = [f"bert.encoder.layer.{index}" for index in range(len(model.bert.encoder.layer))]
+        ids, mask, segments = self.batch
+        mask[1::2, 24:] = 0  # enough padding that it shows when an answer leaves the mask out
+        same = "They are what BERT gives"
+        self.expected = self._logits(*self.batch)
+        self.mistakes = {
+            f"{same} without the mask.": self._logits(ids, None, segments),
+            f"{same} without the segments.": self._logits(ids, mask, None),
+            f"{same} without the mask and the segments.": self._logits(ids, None, None),
+        }
+        self.plain = self.attempt()
 
-def _model() -> BertClassifier:
-    return BertClassifier(small_bert()).to(lesson_device())
+    def _logits(self, *batch: Tensor | None) -> Tensor:
+        torch.manual_seed(0)
+        return self.model(*batch).detach()
 
+    def attempt(self, forward: Callable[..., Tensor] = BertClassifier.__call__, set_up: Work = id) -> Attempt:
+        def loss(model: BertClassifier) -> Tensor:
+            logits = forward(model, *self.batch)
+            _require_training(model)
+            return cross_entropy(require_output(logits, self.expected, mistakes=self.mistakes), self.labels)
 
-def _step(
-    model: BertClassifier,
-    forward: Callable[..., Tensor] = BertClassifier.__call__,
-    plain: _Step | None = None,
-) -> _Step:
-    """One seeded step. With `plain`, the logits have to equal that step's."""
-    batch, labels = bert_batch(8, 48, device=lesson_device())
-    torch.manual_seed(0)
-    with layer_runs(model.bert) as runs, track_memory(model) as trace:
-        logits = forward(model, *batch)
-        if plain is not None:
-            require_output(logits, plain.logits)
-        if logits.requires_grad:
-            cross_entropy(logits, labels).backward()
-    return _Step(logits.detach(), gradients(model), trace.peak, runs)
+        with _explaining_bare_flags():
+            return Attempt(self.model, loss, set_up=set_up, returns_loss=True)
 
 
 def _require_training(model: BertClassifier) -> None:
-    if not all(module.training for module in model.bert.modules()):
+    evaluating = [f"bert.{name}" for name, module in model.bert.named_modules() if not module.training]
+    if not model.bert.training:
         raise Wrong("BERT is in eval mode, where the library skips its checkpoints. Call `model.train()`.")
+    if evaluating:
+        raise Wrong(f"Some of BERT is in eval mode: {names_text(evaluating)}. All of it has to train.")
 
 
-def _figures(answer: _Step, plain: _Step) -> str:
-    return (
-        f"the peak on {device_text(lesson_device())} is {size_text(answer.peak)}, "
-        f"{answer.peak / plain.peak:.0%} of the plain step's {size_text(plain.peak)}"
-    )
+@contextmanager
+def _explaining_bare_flags() -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        if "checkpointing_func" in str(error):
+            error.add_note(
+                "That layer's flag is set, but checkpointing was never enabled, which is what gives a layer "
+                "the function to call. Enable it first, and then set the flags."
+            )
+        raise
 
 
 @check
 def check_reentrant_bert(forward: Callable[..., Tensor]) -> str:
     """`forward(model, ids, mask, segments)` must give the plain gradients through a reentrant checkpoint."""
-    model = _model()
-    plain = _step(deepcopy(model))
-    recording: list[bool] = []
-    model.bert.encoder.register_forward_pre_hook(lambda *_: recording.append(torch.is_grad_enabled()))
-    lookups: list[None] = []
-    model.bert.get_input_embeddings().register_forward_pre_hook(lambda *_: lookups.append(None))
-    answer = _step(model, forward, plain)
-    if any(value is not None for name, value in answer.gradients.items() if name.startswith("bert.encoder")):
-        advice = "Its result has to stay in the graph: do not detach it."
-    else:
-        advice = (
-            "A reentrant checkpoint needs an argument that requires a gradient (one that the function merely "
-            "refers to does not count), and it has to return a tensor or a tuple, not a `ModelOutput`."
-        )
-    require_gradients(answer.gradients, plain.gradients, if_missing=advice, if_wrong=_BAD_REPLAY)
-    if recording != [False, True]:  # a reentrant checkpoint records only its replay
-        raise Wrong("The gradients are right, but BERT's layers are not inside one reentrant checkpoint.")
-    if len(lookups) > 1:
+    case = _Case(BertClassifier(small_bert()))
+    answer = case.attempt(forward)
+    require_gradients(answer, case.plain.gradients)
+    in_layers = {name for name in answer.parameters if name.startswith("bert.encoder.")}
+    segments = answer.seen.segments
+    whole = next((one for one in segments if one.reentrant and in_layers <= one.parameters), None)
+    if whole is None:
+        reentrant = sum(segment.reentrant for segment in segments)
+        made = f"{count_text(reentrant, 'reentrant checkpoint')} and {len(segments) - reentrant} of the other kind"
         raise Wrong(
-            "That works, but the words are still looked up inside the checkpoint. Pass their vectors."
+            f"The gradients are right, but no one reentrant checkpoint holds all layers: you make {made}."
         )
-    return (
-        f"The gradients equal the plain model's. As one segment holds every layer, {_figures(answer, plain)}."
-    )
+    if whole.has_dummy:
+        raise Wrong(
+            f"The gradients are right, but the checkpoint{at(whole.line)} has a dummy: an argument that requires a",
+            "gradient, and that is no part of the model or has no effect on the result.",
+        )
+    figures = peak_text(answer, case.plain)
+    return f"The gradients equal the plain model's. As one segment holds every layer, {figures}."
 
 
 @check
 def check_adapter_training(set_up: SetUp) -> str:
     """`set_up(model)` must make a freshly loaded model train its adapters in half the plain memory."""
-    model = _model().add_adapters()
-    plain = _step(deepcopy(model))
-    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
-    set_up(model.eval())
-    if any(parameter.requires_grad for parameter in frozen):
-        raise Wrong("Some of BERT's own weights are trainable now. Only the adapters and the head may learn.")
-    _require_training(model)
-    answer = _step(model, plain=plain)
-    advice = (
-        "Leave the adapters trainable. And the embeddings are frozen, so reentrant checkpoints cut off "
-        "every layer unless the library's hook is in place."
+    case = _Case(BertClassifier(small_bert()).add_adapters())
+    answer = case.attempt(set_up=lambda model: set_up(model.eval()))
+    frozen = [name for name, parameter in case.plain.parameters.items() if not parameter.requires_grad]
+    if thawed := [name for name in frozen if answer.parameters[name].requires_grad]:
+        parts = parts_text(thawed, answer.parameters)
+        raise Wrong(f"You have made all of {parts} trainable. Only the adapters and the head may learn.")
+    require_gradients(answer, case.plain.gradients, more=_hook_is_missing)
+    figures = require_peak(answer, case.plain, _EVERY_LAYER_TARGET, case.layers)
+    return f"The adapters get the plain model's gradients, and {figures}."
+
+
+def _hook_is_missing(harm: Harm) -> str | None:
+    if not reentrant_without_link(harm):
+        return None
+    return (
+        "The embeddings are frozen, so such a checkpoint needs the library's hook, or `use_reentrant=False`."
     )
-    require_gradients(answer.gradients, plain.gradients, if_missing=advice, if_wrong=_BAD_REPLAY)
-    if answer.peak > _EVERY_LAYER_TARGET * plain.peak:
-        raise Wrong(
-            f"The gradients are right, but {_figures(answer, plain)}. "
-            f"The target is {_EVERY_LAYER_TARGET:.0%}. Checkpoint every layer."
-        )
-    return f"The adapters get the plain model's gradients, and {_figures(answer, plain)}."
+
+
+def _first_layers(model: Any) -> None:
+    getattr(model.bert, enabling_method(model.bert))({"use_reentrant": False})
+    for layer in model.bert.encoder.layer[_ALLOWED_LAYERS:]:
+        layer.gradient_checkpointing = False
 
 
 @check
 def check_three_layers(set_up: SetUp) -> str:
     """`set_up(model)` may checkpoint three of the six layers, and must choose three that save the most."""
-    model = _model()
-    plain, best = _step(deepcopy(model)), deepcopy(model)
-    getattr(best.bert, enabling_method(best.bert))()
-    for layer in best.bert.encoder.layer[_ALLOWED_LAYERS:]:
-        layer.gradient_checkpointing = False
-    target = SLACK * _step(best).peak
-    set_up(model)
-    _require_training(model)
-    answer = _step(model, plain=plain)
-    require_gradients(answer.gradients, plain.gradients, if_missing="Freeze nothing.", if_wrong=_BAD_REPLAY)
-    replayed = sum(runs > 1 for runs in answer.runs)
-    if replayed > _ALLOWED_LAYERS:
-        raise Wrong(f"{replayed} layers are replayed, and only three may be. Turn the others' flags off.")
-    if answer.peak > target:
-        advice = (
-            f"You checkpoint {replayed} of the three layers that you may."
-            if replayed < _ALLOWED_LAYERS
-            else "While a layer is replayed, every plain layer before it still holds its activations."
-        )
-        raise Wrong(
-            f"The gradients are right, but {_figures(answer, plain)}. "
-            f"The target is {target / plain.peak:.0%}. {advice}"
-        )
-    return f"With {replayed} layers replayed, the gradients are right and {_figures(answer, plain)}."
+    case = _Case(BertClassifier(small_bert()))
+    best, answer = case.attempt(set_up=_first_layers), case.attempt(set_up=set_up)
+    require_gradients(answer, case.plain.gradients)
+    replayed = [layer for layer in case.layers if answer.seen.replayed[f"{layer}.attention"]]
+    if len(replayed) > _ALLOWED_LAYERS:
+        raise Wrong(f"{len(replayed)} layers are replayed, and only three may be.")
+    more = partial(_poor_choice, replayed, case.layers[-1])
+    figures = require_peak(answer, case.plain, _SLACK * best.peak / case.plain.peak, more=more)
+    return f"With {len(replayed)} layers replayed, the gradients are right and {figures}."
+
+
+def _poor_choice(replayed: list[str], last: str, excess: Excess) -> str | None:
+    if len(replayed) < _ALLOWED_LAYERS:
+        return f"You checkpoint {len(replayed)} of the three layers that you may."
+    if last in replayed:
+        return "The last layer is replayed first, while every plain layer still holds its activations."
+    return None

@@ -8,39 +8,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autograd_clinic._text import list_text, shorten, size_text
-from autograd_clinic.memory import track_memory
+from autograd_clinic._text import shorten
+from autograd_clinic.observe import listening
 from autograd_clinic.training.ranks import RankError, RankTimeout
 
 from ..models.tracker import Tracker, TrackFinder, Tracks, tracker_clip
-from ..scenarios.ddp import Call, clip_loss, hushed, trial, warm_ranks
-from ..scenarios.gradients import gradients
-from ..scenarios.tracks import Look, RunawayBackward, follow, limit_nested_backward
-from .marking import Mark, Wrong, check, require_gradients, require_output
+from ..scenarios.ddp import Call, clip_loss, fault_of, hushed, one_process, warm_ranks
+from ..scenarios.gradients import TOLERANCE, Gradients, gradient_error
+from ..scenarios.tracks import Look, follow
+from .answer_lines import at
+from .attempt import Attempt, Measured
+from .gradient_causes import Harm, error_rule, harm_rule, reentrant_without_link
+from .marking import Mark, Wrong, check, describe
+from .observations import Observations
+from .requirements import harmed, require_gradients, require_output, require_peak
+from .wording import parts_text, percent_text
 
 Distribute = Callable[[Tracker], Call]
 
 _SECONDS = 30  # far more than an answer needs, so that only ranks that wait for each other reach it
 _MOST = 0.5  # of the plain step's memory
-_CUT_OFF = "A reentrant checkpoint cuts off what it holds when no tensor argument requires a gradient."
-_REPLAY_READS = "The replay reads `tracks.embed` after the loop has changed it. Give it an object of its own."
-_ADVICE = {
-    "no graph": _CUT_OFF,
-    "ready twice": "A reentrant checkpoint runs a backward for each frame. Use `use_reentrant=False`.",
-    "graph changed": "`static_graph=True` promises the same parameters in every iteration, and they differ.",
-}
 
 
 def _on_ranks(judge: Callable[[Any, int, int], str], answer: Any) -> Mark:
     def mark(rank: int, world_size: int) -> Mark:
-        with hushed(), limit_nested_backward():
+        with hushed():
             return check(judge)(answer, rank, world_size)
 
     try:
         warm_ranks().run(lambda rank, world_size: None, None)  # starting up is not the answer's time
         marks = warm_ranks().run(mark, _SECONDS)
-    except RankTimeout:
-        return Mark("failed", f"The ranks did not finish in {_SECONDS} s. Both must make the same calls.")
+    except RankTimeout as timeout:
+        places = [line.strip() for line in str(timeout).splitlines() if line.strip().startswith("cell [")]
+        where = f" One was at {places[0]}." if places else ""
+        return Mark("failed", f"The ranks did not finish in {_SECONDS} s.{where}")
     except (RankError, TypeError) as error:
         return Mark("failed", shorten(error))
     if len({mark.status for mark in marks}) > 1:
@@ -48,87 +49,132 @@ def _on_ranks(judge: Callable[[Any, int, int], str], answer: Any) -> Mark:
     return min(marks, key=lambda mark: mark.passed)
 
 
-def _require_saving(
-    model: nn.Module, loss: Callable[[], Tensor], plain: Callable[[], Tensor], advice: str
-) -> str:
-    model.zero_grad()
-    peaks = []
-    for compute in loss, plain:
-        with track_memory() as trace:
-            compute().backward()
-        peaks.append(trace.peak)
-    figures = f"the peak on CPU is {size_text(peaks[0])}, {peaks[0] / peaks[1]:.0%} of the plain step's"
-    if peaks[0] > _MOST * peaks[1]:
-        raise Wrong(f"The gradients are right, but {figures}. The target is {_MOST:.0%}. {advice}")
-    return figures
+class _Clips:
+    """On a rank: a few iterations through what `distribute` returns, each compared with one process's."""
+
+    def __init__(self, lengths: tuple[int, ...], distribute: Distribute, rank: int, world_size: int) -> None:
+        self.lengths, self.rank, self.world_size = lengths, rank, world_size
+        self.model = Tracker()
+        self.plain, self.seen = deepcopy(self.model), Observations(self.model)
+        self.call = distribute(self.model)
+        if not callable(self.call):
+            raise Wrong(f"Your function returned `{type(self.call).__name__}`. Return something to call.")
+        self.unused: list[str] = []  # in the iteration before
+
+    def loss(self, call: Call, rank: int, iteration: int) -> Tensor:
+        return clip_loss(call, tracker_clip(rank, iteration, frames=self.lengths[iteration], size=256))
+
+    def clear(self) -> None:
+        for parameter in self.seen.parameters.values():
+            parameter.grad = None
+
+    def require_guesses(self) -> None:
+        frame, previous = (part[0] for part in tracker_clip(0))
+        with torch.no_grad():
+            for given in None, previous:
+                mistakes = {"They are what the model gives without `previous`.": self.plain(frame, None)}
+                require_output(self.call(frame, given), self.plain(frame, given), "guesses", mistakes)
+
+    def iterate(self, iteration: int) -> None:
+        right = one_process(self.plain, self.loss, self.world_size, iteration)
+        self.clear()
+        phase = "forward"
+        try:
+            with listening(self.seen):
+                loss, phase = self.loss(self.call, self.rank, iteration), "backward"
+                self.seen.note_loss(loss)
+                loss.backward()
+        except RuntimeError as error:
+            when = f"Iteration {iteration + 1}'s {phase} pass"
+            raise Wrong(describe(error, when), self._why_it_failed(error)) from None
+        self._require_gradients(right, iteration)
+        self.unused = [name for name, value in right.items() if value is None]
+
+    def _require_gradients(self, right: Gradients, iteration: int) -> None:
+        found = {name: parameter.grad for name, parameter in self.seen.parameters.items()}
+        missing, wrong = harmed(found, right, TOLERANCE)
+        if not missing and not wrong:
+            return
+        causes = harm_rule.all(Harm(self.seen, missing + wrong))
+        if missing:
+            raise Wrong(f"No gradient is left for {parts_text(missing, right)}.", *causes)
+        alone = one_process(
+            self.plain, lambda plain, _, step: self.loss(plain, self.rank, step), 1, iteration
+        )
+        if gradient_error(found, alone) < TOLERANCE:
+            causes = ["They are this rank's own: nothing has averaged them.", self._why_not_averaged(right)]
+        error = gradient_error(found, right)
+        raise Wrong(
+            f"No error, but iteration {iteration + 1}'s gradients are off by {percent_text(error)}.", *causes
+        )
+
+    def _why_not_averaged(self, right: Gradients) -> str:
+        if self.seen.wrapper is None:
+            return "No DDP wrapper is ever called."
+        unused = [name for name, value in right.items() if value is None]
+        if unused and not self.seen.wrapper.find_unused_parameters:
+            return self._still_waiting("This", unused)
+        return ""
+
+    def _still_waiting(self, which: str, unused: list[str]) -> str:
+        parts = parts_text(unused, self.seen.parameters)
+        if self.seen.wrapper and self.seen.wrapper.static_graph:
+            return f"{which} iteration does not use {parts}, and `static_graph=True` promises that all are alike."
+        return f"{which} iteration does not use {parts}, and DDP has not been told to look for unused parameters."
+
+    def _why_it_failed(self, error: RuntimeError) -> str | None:
+        seen, fault = self.seen, fault_of(str(error))
+        if fault in ("unfinished", "graph changed") and seen.wrapper_replayed:
+            return "A replay has called the DDP wrapper. The checkpoint belongs inside it."
+        searches = seen.wrapper and seen.wrapper.find_unused_parameters and not seen.wrapper.static_graph
+        if fault in ("unfinished", "graph changed") and self.unused and not searches:
+            return self._still_waiting("The previous", self.unused)
+        if fault == "ready twice" and (
+            segment := next((one for one in seen.segments if one.reentrant), None)
+        ):
+            return (
+                f"A reentrant checkpoint{at(segment.line)} runs a backward pass of its own in each replay, "
+                "which the reducer does not expect. Use `use_reentrant=False`."
+            )
+        if fault == "unfinished":
+            return reentrant_without_link(Harm(seen, list(seen.used)))
+        return error_rule.first((error, Harm(seen, [])))
+
+    def measure(self) -> tuple[Measured, Measured]:
+        self.clear()
+        self.plain.zero_grad()
+
+        def measured(model: nn.Module, call: Call) -> Measured:
+            return Measured(model, lambda: self.loss(call, self.rank, 0).backward(), lambda: self.seen)
+
+        return measured(self.model, self.call), measured(self.plain, self.plain)
 
 
 def _judge_clips(lengths: tuple[int, ...], distribute: Distribute, rank: int, world_size: int) -> str:
-    def loss_of(call: Call, rank: int, iteration: int) -> Tensor:
-        return clip_loss(call, tracker_clip(rank, iteration, frames=lengths[iteration], size=256))
-
-    model = Tracker()
-    plain = deepcopy(model)
-    call = distribute(model)
-    if not callable(call):
-        raise Wrong(f"Your function returned `{type(call).__name__}`. Return the DDP wrapper.")
-    frame = tracker_clip(0)[0][0]
-    with torch.no_grad():
-        require_output(call(frame, None), plain(frame, None), "guesses")
-    outcome = trial(call, model, plain, loss_of, rank, world_size)
-    if outcome.missing == [name for name, _ in model.named_children()]:
-        raise Wrong("No gradient reaches the model that you were given. Wrap that one, not a copy.")
-    if outcome.missing:
-        raise Wrong(f"No gradient reaches {list_text([f'`{part}`' for part in outcome.missing])}. {_CUT_OFF}")
-    if outcome.error:
-        advice = _ADVICE.get(outcome.fault, "")
-        if outcome.fault == "unfinished" and outcome.phase == "backward":
-            advice = "A replay called the DDP wrapper. The checkpoint belongs inside it."
-        elif outcome.fault == "unfinished":
-            advice = "The iteration before left a parameter unused, and DDP was not told to look for that."
-        when = f"Iteration {len(outcome.gaps) + 1} fails in {outcome.phase}"
-        raise Wrong(f"{when}: “{shorten(outcome.error, 110)}” {advice}")
-    if outcome.wrong:
-        raise Wrong(
-            f"No error, but the gradients are off by up to {max(outcome.gaps):.0%}. "
-            "The ranks average them only if each frame goes through the DDP wrapper."
-        )
-    advice = "Checkpoint what each frame computes."
-    figures = _require_saving(model, lambda: loss_of(call, rank, 0), lambda: loss_of(plain, rank, 0), advice)
+    clips = _Clips(lengths, distribute, rank, world_size)
+    clips.require_guesses()
+    for iteration in range(len(lengths)):
+        clips.iterate(iteration)
+    figures = require_peak(*clips.measure(), _MOST, ["block"])
     return f"Both ranks get one process's gradients in all {len(lengths)} iterations, and {figures}."
 
 
 def _judge_look(look: Look, rank: int, world_size: int) -> str:
-    def checked(model: TrackFinder, image: Tensor, tracks: Tracks) -> Tensor:
-        with torch.no_grad():
-            expected = plain(image, tracks)
-        return require_output(look(model, image, tracks), expected, "new tracks")
+    model, images = TrackFinder(), torch.randn(12, 1, 3, 32, 32)
 
-    images = torch.randn(12, 1, 3, 32, 32)
+    def compared(copy: TrackFinder, image: Tensor, tracks: Tracks) -> Tensor:
+        with torch.no_grad():
+            expected = model(image, tracks)
+        return require_output(look(copy, image, tracks), expected, "new tracks")
+
+    def attempt(call: Look, constant: bool) -> Attempt:
+        return Attempt(model, lambda copy: follow(call, copy, images, constant=constant), returns_loss=True)
+
     for constant in False, True:
-        model = TrackFinder()
-        plain = deepcopy(model)
-        follow(TrackFinder.__call__, plain, images, constant=constant).backward()
-        loss = follow(checked, model, images.clone(), constant=constant)
-        try:
-            if loss.requires_grad:
-                loss.backward()
-        except RuntimeError as error:
-            stale = isinstance(error, torch.utils.checkpoint.CheckpointError) or "shape" in str(error)
-            advice = _REPLAY_READS if stale else "If your checkpoint is reentrant, use `use_reentrant=False`."
-            if isinstance(error, RunawayBackward):
-                advice += f" {_REPLAY_READS}"
-            raise Wrong(f"Backward fails: “{shorten(error, 130)}” {advice}") from None
-        advice = (
-            "Either `detach` cuts the path to earlier frames, or the replay reads an object that has changed."
-        )
-        require_gradients(gradients(model), gradients(plain), if_missing=_CUT_OFF, if_wrong=advice)
-    figures = _require_saving(
-        model,
-        lambda: follow(look, model, images, constant=True),
-        lambda: follow(TrackFinder.__call__, plain, images, constant=True),
-        "Checkpoint the call of the model.",
-    )
+        follow(compared, deepcopy(model), images, constant=constant)
+        answer, plain = attempt(look, constant), attempt(nn.Module.__call__, constant)
+        require_gradients(answer, plain.gradients)
+    figures = require_peak(answer, plain, _MOST, ["features", "attention"])
     return f"The gradients are right with growing and with constant tracks, and {figures}."
 
 

@@ -1,72 +1,113 @@
 """Lesson 03's checks."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint_sequential
 
-from autograd_clinic._text import device_text, size_text
-from autograd_clinic.memory import track_memory
+from autograd_clinic._text import count_text, list_text
+from autograd_clinic.observe.nested import tensors_in
 
 from .._device import lesson_device
 from ..models.multitask import MultiTaskNet
-from ..scenarios.gradients import gradients
-from .marking import RTOL, SLACK, Wrong, check, require_gradients
+from ..scenarios.gradients import TOLERANCE, Gradients
+from .answer_lines import at
+from .attempt import Attempt
+from .gradient_causes import Harm
+from .marking import Wrong, check
+from .memory_causes import Excess
+from .requirements import RTOL, harmed, require_gradients, require_peak
+from .wording import parts_text
 
-_ONE_GRAPH = 1.2  # of the plain peak: room for the norms' scratch space, but not for a second graph
+Step = Callable[[list[Tensor], Tensor, Tensor], Any]
+
+_ONE_GRAPH = 1.2  # of the plain peak: room for the norms' own tensors, but not for a second graph
 _LEAN_TARGET = 0.7  # of the plain peak, which a few checkpointed segments get under
 _MOST_RUNS = 2  # of a layer: the forward pass, and one replay
-_NO_BACKWARD = "`grad` only returns gradients. It takes a `backward()` of the weighted total to fill `.grad`."
-_NOT_THE_TOTAL = (
-    "The model needs the gradient of the weighted total, once, added to what `.grad` held before."
-)
+_LOOP_STEPS = 3
+_PLAIN = "a plain step"
 
 
 class _Case:
-    """Four tasks with unequal weights, and the right answers from plain PyTorch."""
+    """Tasks with unequal weights, and the right answers from plain PyTorch."""
 
-    def __init__(self) -> None:
+    def __init__(self, tasks: int = 4) -> None:
         device = lesson_device()
-        self.model, self.x = MultiTaskNet(4).to(device), torch.randn(2048, 64).to(device)
-        self.shared, self.targets = self.model.shared.weight, list(torch.randn(4, 2048, 1).to(device))
-        self.weights = torch.tensor([0.5, 1.7, 1.2, 0.6], device=device)
-        losses = self.losses()
+        self.model, self.x = MultiTaskNet(tasks).to(device), torch.randn(2048, 64).to(device)
+        self.targets = list(torch.randn(tasks, 2048, 1).to(device))
+        self.weights = torch.tensor([0.5, 1.7, 1.2, 0.6][:tasks], device=device)
+        losses = self.losses(self.model)
         self.values = torch.stack(losses).detach()
-        self.norms = torch.stack(
-            [torch.autograd.grad(v, self.shared, retain_graph=True)[0].norm() for v in losses]
+        self.each = torch.stack(
+            [torch.autograd.grad(loss, self.model.shared.weight, retain_graph=True)[0] for loss in losses]
         )
-        self.plain_peak = self.peak(lambda: (self.weights @ torch.stack(self.losses())).backward())
-        self.gradients = gradients(self.model)
+        self.norms = self.each.flatten(1).norm(dim=1)
+        self.plain = Attempt(self.model, lambda model: self.total(model, self.weights))
+        self.earlier = {name: torch.randn_like(value) / 10 for name, value in self.model.named_parameters()}
 
-    def losses(self) -> list[Tensor]:
-        return self.model.losses(self.x, self.targets)
+    def losses(self, model: MultiTaskNet) -> list[Tensor]:
+        return model.losses(self.x, self.targets)
 
-    def peak(self, step: Callable[[], object]) -> int:
-        self.model.zero_grad()
-        with track_memory(self.model) as trace:
-            step()
-        return trace.peak
+    def total(self, model: MultiTaskNet, weights: Tensor) -> None:
+        (weights @ torch.stack(self.losses(model))).backward()
 
-    def require_gradients(self) -> None:
-        require_gradients(
-            gradients(self.model), self.gradients, if_missing=_NO_BACKWARD, if_wrong=_NOT_THE_TOTAL
-        )
+    def call(self, step: Step, model: MultiTaskNet) -> Any:
+        return step(self.losses(model), self.weights.clone(), model.shared.weight)
 
-    def require_norms(self, found: object, if_last_wrong: str = "") -> None:
-        norms = self.vector(found, "norms")
-        close = torch.isclose(norms, self.norms, rtol=RTOL)
-        if torch.allclose(norms, self.weights * self.norms, rtol=RTOL):
-            raise Wrong("Your norms include the task weights. Return the norms of the unweighted gradients.")
-        if not close.all():
-            task = close.tolist().index(False)
-            advice = if_last_wrong if task == len(close) - 1 else ""
+    def fill(self, model: MultiTaskNet) -> None:
+        """Leave gradients in `.grad`, as an earlier batch would."""
+        for name, parameter in model.named_parameters():
+            parameter.grad = self.earlier[name].clone()
+
+    def require_gradients(self, answer: Attempt) -> None:
+        def weighted_by(weights: Tensor) -> Callable[[], Gradients]:
+            return lambda: Attempt(self.model, lambda model: self.total(model, weights)).gradients
+
+        mistakes = {
+            "They are those of the plain sum of the losses, without the weights.": weighted_by(
+                self.weights**0
+            ),
+            "They are the total's plus each task's own.": weighted_by(self.weights + 1),
+        }
+        require_gradients(answer, self.plain.gradients, mistakes=mistakes, more=_several_backwards)
+
+    def require_added(self, answer: Attempt) -> None:
+        """For an attempt that began with `fill`."""
+        alone = self.plain.gradients
+        right = {name: self.earlier[name] + value for name, value in alone.items() if value is not None}
+        lost = [
+            name
+            for name in right
+            if not any(harmed({name: answer.gradients[name]}, {name: alone[name]}, RTOL))
+        ]
+        if lost:
             raise Wrong(
-                f"Your norm for task {task} is {norms[task]:.4g}, but should be {self.norms[task]:.4g}. "
-                + (advice or "Each is the norm of one task's own gradient for `W`.")
+                f"Your function throws away what `.grad` held before, for {parts_text(lost, right)}.",
+                "The total's gradient has to be added to it.",
             )
+        require_gradients(answer, right, TOLERANCE, more=_several_backwards)
+
+    def require_norms(self, found: object, last_mistakes: Mapping[str, Tensor] | None = None) -> None:
+        """`last_mistakes` holds the last task's gradient as each mistake would give it."""
+        norms = self.vector(found, "norms")
+        if (right := torch.isclose(norms, self.norms, rtol=RTOL)).all():
+            return
+        mistakes = {
+            "Yours include the task weights, and should not.": self.weights * self.norms,
+            "Yours are the squares of the right ones.": self.norms**2,
+        }
+        for sentence, gradient in (last_mistakes or {}).items():
+            mistakes[sentence] = torch.cat([self.norms[:-1], gradient.norm()[None]])
+        known = (
+            sentence for sentence, result in mistakes.items() if torch.allclose(norms, result, rtol=RTOL)
+        )
+        task = right.tolist().index(False)
+        raise Wrong(
+            f"Your norm for task {task + 1} of {len(norms)} is {norms[task]:.4g}, and should be "
+            f"{self.norms[task]:.4g}.",
+            next(known, None),
+        )
 
     def vector(self, found: Any, what: str) -> Tensor:
         items = list(found.detach().flatten()) if isinstance(found, Tensor) else found
@@ -80,108 +121,140 @@ class _Case:
             )
         return torch.tensor(numbers).to(self.weights)
 
-    def against_plain(self, peak: int) -> str:
-        return (
-            f"the peak on {device_text(lesson_device())} is {size_text(peak)}, "
-            f"{peak / self.plain_peak:.0%} of a plain step's {size_text(self.plain_peak)}"
-        )
+
+def _several_backwards(harm: Harm) -> str | None:
+    count = sum(walk.fills_grad for walk in harm.seen.walks)
+    return f"You call `backward` {count} times, and each call adds to `.grad`." if count > 1 else None
 
 
 @check
-def check_logged_step(step: Callable[[list[Tensor], Tensor, Tensor], Any]) -> str:
-    """`step(losses, weights, W)` must fill `.grad` and return `(values, norms)` that are safe to keep."""
-    case, log = _Case(), []
-
-    def loop() -> None:
-        for _ in range(3):
-            case.model.zero_grad()
-            losses = case.losses()  # as in any loop, the last step's are alive during this forward pass
-            log.append(step(losses, case.weights, case.shared))
-
-    peak = case.peak(loop)
-    if not isinstance(log[-1], tuple | list) or len(log[-1]) != 2:
-        raise Wrong("Return a pair: the values of the losses, and the norms.")
-    values, norms = log[-1]
-    case.require_gradients()
-    case.require_norms(norms)
-    if not torch.allclose(case.vector(values, "losses"), case.values, rtol=RTOL):
-        raise Wrong("The first of your results should hold each task's loss, unweighted.")
-    for what, part in ("losses", values), ("norms", norms):
-        if any(isinstance(item, Tensor) and item.requires_grad for item in part):
-            raise Wrong(
-                f"The {what} that you return still have a graph, so the log keeps every step's graph: "
-                f"{case.against_plain(peak)}. Detach them."
-            )
-    if peak > _ONE_GRAPH * case.plain_peak:
-        raise Wrong(
-            f"The results are right, but over three steps {case.against_plain(peak)}. "
-            "The last backward of a step must free the graph, so it has to come after the norms."
-        )
-    return f"The norms and gradients are right, and over three steps {case.against_plain(peak)}."
-
-
-@check
-def check_subtracted_norms(step: Callable[[list[Tensor], Tensor, Tensor], Any]) -> str:
-    """`step(losses, weights, W)` must return the norms with one `grad` call saved, whatever `.grad` holds."""
+def check_logged_step(step: Step) -> str:
+    """`step(losses, weights, W)` must add to `.grad` and return `(values, norms)` that are safe to keep."""
     case = _Case()
-    passes: list[None] = []
-    case.shared.register_hook(lambda _: passes.append(None))
-    for earlier in False, True:
-        case.model.zero_grad()
-        if earlier:
-            case.model.losses(case.x[:64], [target[:64] for target in case.targets])[0].backward()
-            before = gradients(case.model)
-            case.gradients = {
-                name: value if (old := before[name]) is None else old + value
-                for name, value in case.gradients.items()
-                if value is not None
-            }
-        passes.clear()
-        norms = step(case.losses(), case.weights, case.shared)
-        case.require_gradients()
-        advice = "`W.grad` is a weighted sum: subtract weighted gradients, and divide by the last weight."
-        if earlier:
-            advice = (
-                "It was right while `W.grad` started empty. Subtract what was there before, too. "
-                "Backward adds in place, so you need a `.clone()` of it."
-            )
-        case.require_norms(norms, advice)
-        if len(passes) > len(case.weights):
+    once = Attempt(case.model, lambda model: case.call(step, model))
+    if not isinstance(once.result, tuple | list) or len(once.result) != 2:
+        raise Wrong("Return a pair: the values of the losses, and the norms.")
+    values, norms = once.result
+    case.require_gradients(once)
+    case.require_added(Attempt(case.model, lambda model: case.call(step, model), set_up=case.fill))
+    if not torch.allclose(logged := case.vector(values, "losses"), case.values, rtol=RTOL):
+        mistakes = {
+            "It holds the norms.": case.norms,
+            "It has the weights in it.": case.weights * case.values,
+        }
+        known = (
+            sentence for sentence, result in mistakes.items() if torch.allclose(logged, result, rtol=RTOL)
+        )
+        raise Wrong("The first of your results should hold each task's loss.", next(known, None))
+    case.require_norms(norms)
+    for what, part in ("losses", values), ("norms", norms):
+        if any(tensor.grad_fn is not None for tensor in tensors_in(part)):
             raise Wrong(
-                f"The norms are right, but you computed a gradient for `W` {len(passes)} times. With "
-                f"{len(case.weights)} tasks the trick needs {len(case.weights)}, the total's included."
+                f"The {what} that you return still have a graph, which a log would keep. Detach them."
             )
-    return f"All {len(case.weights)} norms are right in {len(passes)} passes, with `W.grad` empty or not."
+
+    def loop(model: MultiTaskNet) -> None:
+        log = []
+        for _ in range(_LOOP_STEPS):
+            model.zero_grad()
+            losses = case.losses(model)  # as in any loop, the last step's are alive during this forward pass
+            log.append(step(losses, case.weights.clone(), model.shared.weight))
+
+    figures = require_peak(Attempt(case.model, loop), case.plain, _ONE_GRAPH, name=_PLAIN)
+    return f"The norms and gradients are right, and over {_LOOP_STEPS} steps {figures}."
+
+
+@check
+def check_subtracted_norms(step: Step) -> str:
+    """`step(losses, weights, W)` must return the norms with one `grad` call saved, whatever `.grad` holds."""
+    for tasks in 4, 2:
+        case = _Case(tasks)
+        _judge_subtraction(step, case)
+    return "The norms are right for 4 tasks and for 2, with one `grad` call saved, and `W.grad` empty or not."
+
+
+def _judge_subtraction(step: Step, case: _Case) -> None:
+    empty = Attempt(case.model, lambda model: case.call(step, model))
+    case.require_gradients(empty)
+    weights, last = case.weights, case.weights[-1]
+    weighted = weights[:, None, None] * case.each
+    total, unweighted = weighted.sum(0), case.each[:-1].sum(0)
+    subtracts = "That is what you get if you subtract the other gradients without their weights"
+    mistakes = {
+        "That is the weighted one: divide by the last weight.": weighted[-1],
+        f"{subtracts}.": (total - unweighted) / last,
+        f"{subtracts}, and do not divide by the last weight.": total - unweighted,
+        "That is the norm of the whole of `W.grad`.": total,
+    }
+    case.require_norms(empty.result, mistakes)
+    _require_trick(empty, len(weights))
+
+    filled = Attempt(case.model, lambda model: case.call(step, model), set_up=case.fill)
+    case.require_added(filled)
+    start = "It was right while `W.grad` began empty."
+    mistakes = {
+        f"{start} Yours includes what was there before.": case.each[-1]
+        + case.earlier["shared.weight"] / last,
+        f"{start} Yours is what you get if your note of the old `W.grad` changes with it: backward adds in "
+        "place, so take a `.clone()`.": weighted[:-1].sum(0) / last,
+    }
+    case.require_norms(filled.result, mistakes)
+    _require_trick(filled, len(weights))
+
+
+def _require_trick(answer: Attempt, tasks: int) -> None:
+    walks = answer.seen.walks
+    taken = sum(walk.batched or 1 for walk in walks if not walk.fills_grad)
+    backwards = sum(walk.fills_grad for walk in walks)
+    if taken >= tasks or backwards > 1:
+        done = [
+            f"takes {count_text(taken, 'gradient')} with `grad`",
+            f"makes {count_text(backwards, '`backward` call')}",
+        ]
+        raise Wrong(
+            f"The norms are right, but for {tasks} tasks your function {list_text(done)}.",
+            f"The trick needs {tasks - 1} and 1: it gets the last task's gradient by subtraction.",
+        )
 
 
 @check
 def check_lean_norms(step: Callable[[MultiTaskNet, Tensor, list[Tensor], Tensor], Any]) -> str:
     """`step(model, x, targets, weights)` must return the norms in 70% of the memory, replaying once."""
-    case, results = _Case(), []
+    case = _Case()
 
-    def reachable() -> None:
-        hidden = checkpoint_sequential(case.model.trunk, 4, case.x, use_reentrant=False)
-        (
-            case.weights @ torch.stack(case.model.head_losses(case.model.shared(hidden), case.targets))
-        ).backward()
+    def work(model: MultiTaskNet) -> Any:
+        return step(model, case.x.detach(), list(case.targets), case.weights.clone())
 
-    # A GPU's scratch space may raise the bar.
-    most = max(_LEAN_TARGET, SLACK * case.peak(reachable) / case.plain_peak)
-    runs: Counter[object] = Counter()
-    for layer in case.model.trunk.modules():
-        layer.register_forward_pre_hook(lambda module, _: runs.update([module]))
-    peak = case.peak(lambda: results.append(step(case.model, case.x, case.targets, case.weights)))
-    advice = "Call `backward()` on the weighted total, and pass `use_reentrant=False` to any checkpoint."
-    require_gradients(gradients(case.model), case.gradients, if_missing=advice, if_wrong=_NOT_THE_TOTAL)
-    case.require_norms(results[0])
-    if (count := max(runs.values(), default=0)) > _MOST_RUNS:
-        raise Wrong(
-            f"The results are right, but a layer of the trunk ran {count} times. Run the forward pass once, "
-            "and keep the shared layer out of the checkpoints: each `grad` call replays its segment."
-        )
-    if peak > most * case.plain_peak:
-        raise Wrong(
-            f"The results are right, but {case.against_plain(peak)}. The target is {most:.0%}. "
-            "Cut the trunk into a few checkpointed segments."
-        )
-    return f"The norms and gradients are right, and {case.against_plain(peak)}."
+    answer = Attempt(case.model, work)
+    case.require_gradients(answer)
+    case.require_added(Attempt(case.model, work, set_up=case.fill))
+    case.require_norms(answer.result)
+    blocks = [f"trunk.{index}" for index in range(len(case.model.trunk))]
+    _require_few_runs(answer, [f"{block}.0" for block in blocks])
+    figures = require_peak(answer, case.plain, _LEAN_TARGET, blocks, _PLAIN, _many_segments)
+    return f"The norms and gradients are right, and {figures}."
+
+
+def _many_segments(excess: Excess) -> str | None:
+    if 2 * (count := len(excess.seen.segments)) < len(excess.blocks):
+        return None
+    return f"A checkpoint keeps its input, and you make {count} for {len(excess.blocks)} layers."
+
+
+def _require_few_runs(answer: Attempt, layers: list[str]) -> None:
+    seen = answer.seen
+    runs = {layer: (len(seen.calls.get(layer, [])), seen.replayed[layer]) for layer in layers}
+    layer = max(layers, key=lambda name: sum(runs[name]))
+    forwards, replays = runs[layer]
+    if forwards + replays <= _MOST_RUNS:
+        return
+    shared = next(
+        (one for one in seen.segments if "shared.weight" in one.parameters and one.replays > 1), None
+    )
+    raise Wrong(
+        f"The results are right, but `{layer}` ran {forwards + replays} times:",
+        f"{count_text(forwards, 'forward pass', 'forward passes')} and {count_text(replays, 'replay')}.",
+        f"The shared layer is inside a checkpoint{at(shared.line)}, which each `grad` call replays."
+        if shared
+        else None,
+    )

@@ -1,8 +1,9 @@
-"""Lesson 06's checks. They judge by plain PyTorch, and leave the diagnosis to the learner."""
+"""Lesson 06's checks."""
 
-import random
+import math
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,49 +11,117 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from autograd_clinic._text import size_text
-from autograd_clinic.memory import track_memory
-from autograd_clinic.observe import CheckpointsOff, listening
-from autograd_clinic.restore import preserved
+from autograd_clinic._torch.thread_state import in_backward, unobserved
+from autograd_clinic.diagnose.watch import watch
 
 from .._device import lesson_device
 from ..models import Encoder, sentiment_batch
-from ..scenarios.gradients import Gradients, gradients
-from .marking import Wrong, check, require_gradients, require_saving
+from ..scenarios.gradients import TOLERANCE, gradient_error
+from .accumulation import samples_lost, too_much_at_once
+from .attempt import Attempt
+from .checkpointing import ENCODER_TARGET, encoder_layers
+from .gradient_causes import Harm
+from .marking import Wrong, check
+from .requirements import (
+    REBATCHED,
+    RTOL,
+    close,
+    norm_of,
+    require_gradients,
+    require_output,
+    require_peak,
+    require_tensor,
+    wrong_factor,
+)
 
 Batches = list[tuple[Tensor, Tensor]]
 
+_LEAST_FACTOR, _GREATEST_FACTOR = 0.5, 1.5  # of the first patient's scaling
+_CLIP = 0.1  # the second patient's largest norm
+_QUIET = 0.01  # scales the logits, so that the gradient stays below that
+_SHORT_LOOP, _LONG_LOOP = 4, 12  # steps
+_LEVEL = 0.01  # of a healthy loop's peak, by which each further step may raise it: room for a log of numbers
+_EMBEDDING = "body.embedding"
 
-def _measure(model: nn.Module, work: Callable[[], Any]) -> tuple[Any, Gradients, int]:
-    model.zero_grad()
-    with track_memory(model) as trace:
-        result = work()
-    return result, gradients(model), trace.peak
+
+class _LayerInputs:
+    """Keeps the first sentence's part of what each layer is first given."""
+
+    def __init__(self) -> None:
+        self.runs: list[dict[int, Tensor]] = []
+
+    def follow(self, model: Encoder) -> None:
+        run: dict[int, Tensor] = {}
+        self.runs.append(run)
+        for index, layer in enumerate(model.body.layers):
+            layer.get_submodule("norm1").register_forward_pre_hook(partial(self._note, run, index))
+
+    @unobserved
+    def _note(self, run: dict[int, Tensor], index: int, module: nn.Module, args: Any) -> None:
+        if not in_backward():
+            run.setdefault(index, args[0][:1].detach().clone())
+
+
+def _factors(model: Encoder, ids: Tensor, inputs: dict[int, Tensor]) -> list[float]:
+    """The number by which each layer's input was scaled."""
+    factors, words = [], model.body.embedding(ids[:1])
+    for index, (name, layer) in enumerate(zip(encoder_layers(model), model.body.layers, strict=True)):
+        if (given := inputs.get(index)) is None:
+            raise Wrong(f"Your function never runs `{name}`.")
+        factor = float((given * words).sum() / words.square().sum()) if given.shape == words.shape else 0.0
+        if not close(given, factor * words):
+            before = "the embedding's" if index == 0 else "the previous layer's"
+            raise Wrong(
+                f"`{name}` is not given {before} output times one number, as it is in `first_patient`."
+            )
+        factors.append(factor)
+        words = layer(given)
+    return factors
+
+
+def _require_random(names: list[str], first: list[float], second: list[float]) -> None:
+    for name, one, other in zip(names, first, second, strict=True):
+        if math.isclose(one, other, rel_tol=1e-6):
+            how = "not scaled" if math.isclose(one, 1, rel_tol=1e-6) else f"scaled by {one:.3g} in every call"
+            raise Wrong(f"The input of `{name}` is {how}. Keep the random scaling of each layer's input.")
+    if math.isclose(min(first), max(first), rel_tol=1e-5):
+        raise Wrong("All layers share one random number. `first_patient` draws one for each.")
+    for factor in first + second:
+        if not _LEAST_FACTOR - RTOL <= factor <= _GREATEST_FACTOR + RTOL:
+            raise Wrong(f"You scale an input by {factor:.3g}, outside {_LEAST_FACTOR} to {_GREATEST_FACTOR}.")
 
 
 @check
 def check_first_patient(forward: Callable[[Any, Tensor], Tensor]) -> str:
-    """`forward(model, ids)` must stay random, and match itself without checkpoints in half the memory."""
-    model = Encoder().to(lesson_device())
+    """`forward(model, ids)` must scale each layer's input at random, with plain PyTorch's gradients for the
+    numbers that it drew, in half the memory."""
+    model, inputs, logits = Encoder().to(lesson_device()), _LayerInputs(), []
     ids, labels = sentiment_batch(64, seed=0, device=lesson_device())
 
-    def step(seed: int) -> float:
-        random.seed(seed)
-        torch.manual_seed(seed)
-        logits = forward(model, ids)
-        if not isinstance(logits, Tensor) or logits.shape != (len(ids), 2):
-            raise Wrong("Return the head's logits, as `first_patient` does.")
-        (loss := cross_entropy(logits, labels)).backward()
-        return loss.item()
+    def loss(model: Encoder) -> Tensor:
+        found = require_tensor(forward(model, ids), (len(ids), 2))
+        logits.append(found.detach())
+        return cross_entropy(found, labels)
 
-    with preserved(model):
-        loss, found, peak = _measure(model, lambda: step(0))
-        with listening(CheckpointsOff()):
-            _, right, plain_peak = _measure(model, lambda: step(0))
-            if step(1) == loss:
-                raise Wrong("The result is the same for every seed: the random scaling has gone.")
-    advice = "Run `audit` on your version, and see what it says."
-    require_gradients(found, right, if_missing=advice, if_wrong=advice)
-    return require_saving(peak, plain_peak, 0.5, "Keep a checkpoint on each layer.")
+    answer = Attempt(model, loss, set_up=inputs.follow, returns_loss=True)
+    inputs.follow(again := deepcopy(model))
+    loss(again)
+    with torch.no_grad():
+        first, second = (_factors(model, ids, run) for run in inputs.runs)
+    _require_random(encoder_layers(model), first, second)
+
+    def plain_loss(model: Encoder) -> Tensor:
+        words = model.body.embedding(ids)
+        for layer, factor in zip(model.body.layers, first, strict=True):
+            words = layer(words * factor)
+        expected = model.head(words.mean(1))
+        require_output(logits[0], expected.detach())
+        return cross_entropy(expected, labels)
+
+    plain = Attempt(model, plain_loss, returns_loss=True)
+    require_gradients(answer, plain.gradients, RTOL)  # the factors are read back with some rounding
+    figures = require_peak(answer, plain, ENCODER_TARGET, encoder_layers(model))
+    return f"The gradients are right for the numbers that you drew, and {figures}."
 
 
 @check
@@ -61,16 +130,34 @@ def check_second_patient(update: Callable[[Any, Tensor, Tensor], object]) -> str
     model = Encoder().to(lesson_device())
     ids, labels = sentiment_batch(64, seed=0, device=lesson_device())
 
-    def whole() -> None:
+    def whole(model: Encoder, most: float = _CLIP) -> None:
         cross_entropy(model(ids), labels).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        nn.utils.clip_grad_norm_(model.parameters(), most)
 
-    _, right, plain_peak = _measure(model, whole)
-    _, found, peak = _measure(model, lambda: update(model, ids, labels))
-    advice = "Run `compare` on your version, and see what it says."
-    require_gradients(found, right, if_missing="Call backward.", if_wrong=advice)
-    return require_saving(
-        peak, plain_peak, 0.5, "Call backward on each micro-batch before the next one runs."
+    def judge(more: Callable[[Attempt, Harm], str | None]) -> tuple[Attempt, Attempt]:
+        answer, plain = Attempt(model, lambda model: update(model, ids, labels)), Attempt(model, whole)
+        mistakes = {
+            "They have not been clipped.": lambda: Attempt(model, partial(whole, most=math.inf)).gradients
+        }
+        require_gradients(answer, plain.gradients, TOLERANCE, mistakes, partial(more, answer))
+        return answer, plain
+
+    def when_clipped(answer: Attempt, harm: Harm) -> str | None:
+        if lost := samples_lost(_EMBEDDING, len(ids), harm):
+            return lost
+        if "changed" in harm.seen.between_walks:
+            return "Your code changes `.grad` between two `backward` calls, before the sum is complete."
+        if len(sizes := set(harm.seen.calls.get(_EMBEDDING, []))) > 1:
+            return f"Your micro-batches differ in size, from {min(sizes)} to {max(sizes)}."
+        norm = norm_of(answer.gradients)
+        return f"Their norm is {norm:.3g}." if norm and not math.isclose(norm, _CLIP, rel_tol=RTOL) else None
+
+    answer, plain = judge(when_clipped)
+    model.head.register_forward_hook(lambda module, args, logits: _QUIET * logits)
+    judge(lambda answer, harm: "That shows only on a model whose gradient is too small to be clipped.")
+    more = partial(too_much_at_once, _EMBEDDING, len(ids) // 4)
+    return (
+        f"The gradients equal `old_update`'s, and {require_peak(answer, plain, ENCODER_TARGET, more=more)}."
     )
 
 
@@ -88,17 +175,45 @@ def _train(model: nn.Module, batches: Batches) -> float:
 def check_third_patient(loop: Callable[[Any, Batches], Any]) -> str:
     """`loop(model, batches)` must train as before and return the same average, without growing."""
     model = Encoder(layers=2).to(lesson_device())
-    plain = deepcopy(model)
-    batches = [sentiment_batch(8, seed=seed, device=lesson_device()) for seed in range(8)]
-    expected, right, level = _measure(plain, lambda: _train(plain, batches))
-    result, found, peak = _measure(model, lambda: loop(model, batches))
-    advice = "The training itself must stay as it was."
-    require_gradients(found, right, if_missing=advice, if_wrong=advice)
-    if not isinstance(result, float | Tensor) or abs(float(result) - expected) > 1e-4:
-        raise Wrong(f"Return the same running average as before, which is {expected:.4f} for these batches.")
-    if peak > 1.5 * level:
+    batches = [sentiment_batch(8, seed=seed, device=lesson_device()) for seed in range(_LONG_LOOP)]
+    plain = Attempt(model, lambda model: _train(model, batches))
+    answer = Attempt(model, lambda model: loop(model, list(batches)))
+    _require_same_training(model, answer, plain)
+    try:
+        average = float(answer.result)
+    except (TypeError, ValueError, RuntimeError):
+        raise Wrong(f"Your function returned `{type(answer.result).__name__}`. Return the average.") from None
+    if not math.isclose(average, plain.result, abs_tol=TOLERANCE):
         raise Wrong(
-            f"The peak is {size_text(peak)}, where a level loop needs {size_text(level)}. Something still "
-            "outlives its step: put `watch` around your version."
+            f"You return {average:.4f}, and the running average of these batches is {plain.result:.4f}."
         )
-    return f"The gradients and the average are unchanged, and the peak stays at {size_text(peak)}."
+    short = Attempt(model, lambda model: loop(model, batches[:_SHORT_LOOP]))
+    peaks = (
+        f"{size_text(short.peak)} over {_SHORT_LOOP} steps, and {size_text(answer.peak)} over {_LONG_LOOP}"
+    )
+    if answer.peak - short.peak > _LEVEL * plain.peak * (_LONG_LOOP - _SHORT_LOOP):
+        with watch(watched := deepcopy(model)) as report:
+            loop(watched, list(batches))
+        findings = [f"`watch` finds: {finding.message}" for finding in report.findings]
+        raise Wrong(f"Memory still grows: the peak is {peaks}.", *findings[:1])
+    return f"The training and the average are unchanged, and memory is level: the peak is {peaks}."
+
+
+def _require_same_training(model: nn.Module, answer: Attempt, plain: Attempt) -> None:
+    found, right = (
+        {name: attempt.parameters[name].detach() - start.detach() for name, start in model.named_parameters()}
+        for attempt in (answer, plain)
+    )
+    if not answer.changed_weights:
+        raise Wrong("The weights do not change: your loop has to train the model that it is given.")
+    if (error := gradient_error(found, right)) < REBATCHED:  # a difference of weights magnifies rounding
+        return
+    factor = wrong_factor(found, right)
+    walks = sum(walk.fills_grad for walk in answer.seen.walks)
+    raise Wrong(
+        f"The weights move {factor:.3g} times as far as `third_patient`'s."
+        if factor
+        else f"The weights move differently from `third_patient`'s, by {error:.0%} of their change.",
+        f"You call `backward` {walks} times for {_LONG_LOOP} batches." if walks != _LONG_LOOP else None,
+        None if "cleared" in answer.seen.between_walks else "`.grad` is never cleared between the steps.",
+    )

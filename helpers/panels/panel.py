@@ -45,7 +45,7 @@ class View:
 
 
 def graph_html(graph: Graph) -> str:
-    return markup.image(graph.svg.encode(), "image/svg+xml", repr(graph))
+    return markup.svg_image(graph.svg, repr(graph))
 
 
 class Panel:

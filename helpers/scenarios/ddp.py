@@ -42,6 +42,11 @@ FAULTS = {
 }
 
 
+def fault_of(error: str) -> str:
+    """A short name for an error. "Graph changed" comes wrapped in the words of "unfinished"."""
+    return next((name for words, name in reversed(FAULTS.items()) if words in error), "error")
+
+
 @cache
 def warm_ranks() -> Ranks:
     """Two CPU ranks that the panel, the matrix and the checks share. They start at first use."""
@@ -87,11 +92,7 @@ class Outcome:
 
     @property
     def fault(self) -> str:
-        """A short name for the error. "Graph changed" comes wrapped in the words of "unfinished"."""
-        names = [name for words, name in FAULTS.items() if words in self.error]
-        if names:
-            return names[-1]
-        return "error" if self.error else ""
+        return fault_of(self.error) if self.error else ""
 
     @property
     def label(self) -> str:
@@ -121,8 +122,6 @@ def trial(call: Any, model: nn.Module, plain: nn.Module, loss_of: LossOf, rank: 
             loss = loss_of(call, rank, iteration)
             outcome.phase = "backward"
             loss.backward()
-        except NotImplementedError:
-            raise
         except RuntimeError as error:
             outcome.error = str(error)
             break

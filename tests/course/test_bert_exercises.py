@@ -1,98 +1,134 @@
+"""Right and wrong answers to lesson 05's exercises."""
+
+from functools import partial
+
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from marks import judge, table
+from torch.nn.functional import embedding
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from helpers import kit
 from helpers.scenarios.bert import enabling_method
 
 pytestmark = pytest.mark.slow
-
 pytest.importorskip("transformers")
+reentrant = partial(checkpoint, use_reentrant=True)
+keep_products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
 
 
-def assert_mark(mark, words):
-    assert mark.passed == (words == "Correct") and words in repr(mark), mark
-
-
-def through_vectors(*, use_reentrant=True, inside=True, masked=True, as_argument=True, **options):
+def through_vectors(*, inside=True, masked=True, argument="vectors", **options):
     def forward(model, ids, mask, segments):
         vectors = model.bert.get_input_embeddings()(ids)
 
         def run(given):
-            words = given if as_argument else vectors
+            words = given if argument == "vectors" else vectors
             output = model.bert(None, mask if masked else None, segments, inputs_embeds=words)
             return output.pooler_output if inside else output
 
-        output = checkpoint(run, vectors if as_argument else ids, use_reentrant=use_reentrant, **options)
+        dummy = torch.ones(1, device=ids.device, requires_grad=True)
+        output = reentrant(run, {"ids": ids, "dummy": dummy}.get(argument, vectors), **options)
         return model.head(output if inside else output.pooler_output)
 
     return forward
 
 
+def with_the_head(model, ids, mask, segments):
+    def run(vectors, mask, segments):
+        return model.head(model.bert(None, mask, segments, inputs_embeds=vectors)[1])
+
+    return reentrant(run, model.bert.embeddings.word_embeddings(ids), mask, segments)
+
+
+def through_the_table(model, ids, mask, segments):
+    def run(table):
+        return model.bert(None, mask, segments, inputs_embeds=embedding(ids, table, 0)).to_tuple()
+
+    return model.head(reentrant(run, model.bert.get_input_embeddings().weight)[1])
+
+
 def with_a_dummy(model, *batch):
     dummy = torch.ones(1, device=batch[0].device, requires_grad=True)
-    return model.head(checkpoint(lambda _: model.bert(*batch).pooler_output, dummy, use_reentrant=True))
+    return model.head(reentrant(lambda one: one * model.bert(*batch).pooler_output, dummy))
 
 
-@pytest.mark.parametrize(
-    ("forward", "words"),
-    [
-        (through_vectors(), "Correct"),
-        (with_a_dummy, "looked up inside"),
-        (through_vectors(inside=False), "not a `ModelOutput`"),
-        (through_vectors(as_argument=False), "merely refers to"),
-        (through_vectors(use_reentrant=False), "not inside one reentrant"),
-        (through_vectors(masked=False), "logits differ"),
-        (through_vectors(preserve_rng_state=False), "preserve_rng_state"),
-        (lambda model, *batch: model(*batch), "not inside one reentrant"),
-        (lambda model, *batch: model.bert(*batch), "Return the logits"),
-    ],
-)
-def test_reentrant_answers(forward, words):
-    assert_mark(kit.check_reentrant_bert(forward), words)
-
-
-def setting_up(*, enable=True, train=True, hook=True, unfreeze=False, layers=range(6), **options):
+def setting_up(*, enable=True, train=True, hook=True, then=id, layers=range(6), **options):
     def set_up(model):
         if enable:
             getattr(model.bert, enabling_method(model.bert))({"use_reentrant": False, **options})
-            for number, layer in enumerate(model.bert.encoder.layer):
-                layer.gradient_checkpointing = number in layers
+        for number, layer in enumerate(model.bert.encoder.layer):
+            layer.gradient_checkpointing = number in layers
         if not hook:
             model.bert.disable_input_require_grads()
-        if unfreeze:
-            model.bert.embeddings.requires_grad_()
-        if train:
-            model.train()
+        model.train(train)
+        then(model)
 
     return set_up
 
 
-@pytest.mark.parametrize(
-    ("set_up", "words"),
-    [
-        (setting_up(), "Correct"),
-        (setting_up(use_reentrant=True), "Correct"),
-        (setting_up(train=False), "`model.train()`"),
-        (setting_up(enable=False), "The target is 50%"),
-        (setting_up(use_reentrant=True, hook=False), "the library's hook"),
-        (setting_up(unfreeze=True), "trainable now"),
-    ],
-)
-def test_adapter_answers(set_up, words):
-    assert_mark(kit.check_adapter_training(set_up), words)
+def by_hand(layers):
+    def set_up(model):
+        for layer in model.bert.encoder.layer[layers]:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        model.train()
+
+    return set_up
 
 
-@pytest.mark.parametrize(
-    ("layers", "words"),
-    [
-        ((0, 1, 2), "Correct"),
-        ((0, 2, 4), "Correct"),
-        ((3, 4, 5), "still holds its activations"),
-        ((1, 3, 5), "still holds its activations"),
-        ((0, 1), "2 of the three"),
-        (range(6), "6 layers are replayed"),
-    ],
+CASES = table(
+    kit.check_reentrant_bert,
+    {"vectors": through_vectors(), "the head inside": with_the_head, "the table": through_the_table},
+    {
+        "a dummy": (with_a_dummy, "has a dummy"),
+        "a dummy and a closure": (through_vectors(argument="dummy"), "has a dummy"),
+        "the argument ignored": (through_vectors(argument="ignored"), "a second time", "closure"),
+        "ModelOutput": (through_vectors(inside=False), "No gradient is left for `bert`", "container"),
+        "ids and a closure": (through_vectors(argument="ids"), "only integers", "unlinked"),
+        "non-reentrant": (through_vectors(use_reentrant=False), "0 reentrant checkpoints and 1"),
+        "no mask": (through_vectors(masked=False), "without the mask."),
+        "not rewound": (through_vectors(preserve_rng_state=False), "preserve_rng_state", "random"),
+        "no checkpoint": (lambda model, *batch: model(*batch), "0 reentrant checkpoints and 0"),
+        "no head": (lambda model, *batch: model.bert(*batch), "Return the logits"),
+    },
 )
-def test_three_layer_answers(layers, words):
-    assert_mark(kit.check_three_layers(setting_up(layers=layers)), words)
+CASES += table(
+    kit.check_adapter_training,
+    {
+        "the library's": setting_up(),
+        "reentrant": setting_up(use_reentrant=True),
+        "by hand": by_hand(slice(6)),
+    },
+    {
+        "no train()": (setting_up(train=False), "`model.train()`"),
+        "only train()": (setting_up(enable=False, layers=()), "100%", "no checkpoint"),
+        "no hook": (setting_up(use_reentrant=True, hook=False), "the library's hook", "unlinked"),
+        "unfrozen": (setting_up(then=lambda m: m.bert.embeddings.requires_grad_()), "`bert.embeddings`"),
+        "all frozen": (setting_up(then=lambda m: m.bert.requires_grad_(False)), "No gradient", "frozen"),
+        "selective": (setting_up(context_fn=keep_products), "The target is 50%", "selective"),
+        "two layers": (setting_up(layers=(0, 1)), "`bert.encoder.layer.2`", "left out"),
+        "flags alone": (setting_up(enable=False), "never enabled"),
+    },
+)
+CASES += table(
+    kit.check_three_layers,
+    {
+        "the first three": setting_up(layers=(0, 1, 2)),
+        "every other, reentrant": setting_up(layers=(0, 2, 4), use_reentrant=True),
+        "by hand": by_hand(slice(1, 4)),
+    },
+    {
+        "the last three": (setting_up(layers=(3, 4, 5)), "last layer is replayed first"),
+        "the odd ones": (setting_up(layers=(1, 3, 5)), "last layer is replayed first"),
+        "two": (setting_up(layers=(0, 1)), "2 of the three"),
+        "none": (lambda model: None, "0 of the three"),
+        "all": (setting_up(), "6 layers are replayed"),
+        "flags alone": (setting_up(enable=False, layers=(0, 1, 2)), "never enabled"),
+        "selective": (setting_up(layers=(0, 1, 2), context_fn=keep_products), "The target", "selective"),
+        "eval": (setting_up(layers=(0, 1, 2), train=False), "`model.train()`"),
+    },
+)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_answers(case):
+    judge(case)

@@ -1,10 +1,12 @@
-"""Plausible wrong answers fail, each with advice that fits. The solutions run in test_notebooks.py."""
+"""Right and wrong answers to lesson 02's exercises."""
 
 import os
 from copy import copy, deepcopy
 from functools import partial
 
 import pytest
+import torch
+from marks import judge, table
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
@@ -13,6 +15,7 @@ from helpers import kit
 from helpers.scenarios import ddp
 
 pytestmark = pytest.mark.slow
+lean, reentrant = partial(checkpoint, use_reentrant=False), partial(checkpoint, use_reentrant=True)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -22,30 +25,66 @@ def close_the_ranks():
 
 
 class Checkpointed(nn.Module):
-    def __init__(self, model, reentrant=False):
+    def __init__(self, model, call=lean):
         super().__init__()
-        self.model, self.reentrant = model, reentrant
+        self.model, self.call = model, call
 
     def forward(self, *inputs):
-        return checkpoint(self.model, *inputs, use_reentrant=self.reentrant)
+        return self.call(self.model, *inputs)
 
 
-def outside(function):
-    return partial(checkpoint, function, use_reentrant=False)
+class Misspelt(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def foward(self, *inputs):
+        return lean(self.model, *inputs)
 
 
-def reentrant_block(model):
-    model.block = Checkpointed(model.block, True)
-    return DDP(model)
+def wrapped(call=lean, freeze=None, **flags):
+    def distribute(model):
+        if freeze:
+            model.get_submodule(freeze).requires_grad_(False)
+        return DDP(Checkpointed(model, call), **flags)
+
+    return distribute
 
 
-def lean_block(model):
-    model.block = Checkpointed(model.block)
-    return DDP(model)
+def block_only(call=lean, **flags):
+    def distribute(model):
+        model.block = Checkpointed(model.block, call)
+        return DDP(model, **flags)
+
+    return distribute
 
 
-def look(prepare=lambda tracks: tracks, reentrant=False, **options):
-    return lambda model, image, t: checkpoint(model, image, prepare(t), use_reentrant=reentrant, **options)
+def patched(**flags):
+    def distribute(model):
+        model.forward = partial(lean, model.forward)
+        return DDP(model, **flags)
+
+    return distribute
+
+
+def detaching(model, frame, previous):
+    return lean(model, frame, previous if previous is None else previous.detach())
+
+
+def always_uses_recall(model, frame, previous):
+    return lean(model, frame, previous) + 0 * sum(p.sum() for p in model.recall.parameters())
+
+
+def look(prepare=lambda tracks: tracks, call=lean, **options):
+    return lambda model, image, tracks: call(model, image, prepare(tracks), **options)
+
+
+def bare_tensor(call):
+    def answer(model, image, tracks):
+        image = image.detach().requires_grad_(call is reentrant)
+        return call(lambda image, embed: model(image, kit.Tracks(embed)), image, tracks.embed)
+
+    return answer
 
 
 def runaway(model, image, tracks):
@@ -53,44 +92,81 @@ def runaway(model, image, tracks):
     tracks.first = getattr(tracks, "first", tracks.embed.shape[1])
     if not tracks.first:
         return model(image, tracks)
-    return checkpoint(model, image.detach().requires_grad_(), tracks, use_reentrant=True)
+    return reentrant(model, image.detach().requires_grad_(), tracks)
 
 
-@pytest.mark.parametrize(
-    ("check", "answer", "advice"),
-    [
-        (kit.check_distribute, lambda model: outside(DDP(model)), "belongs inside"),
-        (kit.check_distribute, lambda model: outside(DDP(model).module), "through the DDP wrapper"),
-        (kit.check_distribute, lambda model: Checkpointed(model), "through the DDP wrapper"),
-        (kit.check_distribute, lambda model: DDP(model), "The gradients are right, but"),
-        (kit.check_distribute, lambda model: DDP(Checkpointed(model, True)), "no tensor argument requires"),
-        (kit.check_distribute, lambda model: DDP(Checkpointed(deepcopy(model))), "not a copy"),
-        (kit.check_distribute, reentrant_block, "use_reentrant=False"),
-        (kit.check_distribute, lambda model: None, "returned `NoneType`"),
-        (kit.check_distribute, lambda model: model.backbone, "`AttributeError` (test_ddp_exercises"),
-        (kit.check_distribute_ragged, lambda model: DDP(Checkpointed(model)), "left a parameter unused"),
-        (kit.check_distribute_ragged, lambda m: DDP(Checkpointed(m), static_graph=True), "promises the same"),
-        (kit.check_look, look(), "an object of its own"),
-        (kit.check_look, look(determinism_check="none"), "an object of its own"),
-        (kit.check_look, look(lambda tracks: kit.Tracks(tracks.embed.detach())), "`detach` cuts"),
-        (kit.check_look, look(deepcopy), "deepcopy"),
-        (kit.check_look, look(copy, True), "No gradient reaches"),
-        (kit.check_look, lambda model, image, tracks: model(image, tracks), "Checkpoint the call"),
-        (kit.check_look, lambda model, image, tracks: None, "returned `NoneType`"),
-        (kit.check_look, runaway, "might never end"),
-        (kit.check_look, lambda model, image, tracks: os._exit(3), "exited with status 3"),
-    ],
+FIND = {"find_unused_parameters": True}
+CASES = table(
+    kit.check_distribute,
+    {
+        "a module around it": wrapped(),
+        "the block alone": block_only(),
+        "forward replaced": patched(),
+        "reentrant, static graph": block_only(reentrant, static_graph=True),
+    },
+    {
+        "around the wrapper": (
+            lambda model: partial(lean, DDP(model)),
+            "backward pass raised",
+            "wrapper replayed",
+        ),
+        "around its module": (
+            lambda model: partial(lean, DDP(model).module),
+            "No DDP wrapper",
+            "not averaged",
+        ),
+        "no DDP": (Checkpointed, "No DDP wrapper", "not averaged"),
+        "no checkpoint": (DDP, "100%", "no checkpoint"),
+        "reentrant": (wrapped(reentrant), "does not require grad", "unlinked"),
+        "reentrant block": (block_only(reentrant), "ready only once", "inner backward"),
+        "previous detached": (wrapped(detaching), "`detach` (test_ddp_exercises.py", "cut"),
+        "previous dropped": (wrapped(lambda model, frame, _: lean(model, frame, None)), "without `previous`"),
+        "a copy": (lambda model: wrapped()(deepcopy(model)), "that it is given", "not used"),
+        "misspelt forward": (
+            lambda model: DDP(Misspelt(model)),
+            "`NotImplementedError` (test_ddp_exercises.py, line",
+        ),
+        "no return": (lambda model: None, "returned `NoneType`"),
+        "a typo": (lambda model: model.backbone, "`AttributeError` (test_ddp_exercises.py, line"),
+    },
 )
-def test_wrong_answers(check, answer, advice):
-    mark = check(answer)
-    assert mark.status == "failed" and advice in mark.message, mark
+CASES += table(
+    kit.check_distribute_ragged,
+    {
+        "the flag": wrapped(**FIND),
+        "the block alone": block_only(**FIND),
+        "always used": wrapped(always_uses_recall),
+    },
+    {
+        "no flag": (wrapped(), "does not use `recall`", "not averaged", "unused"),
+        "static graph": (wrapped(static_graph=True), "does not use `recall`", "not averaged", "static"),
+        "recall frozen": (wrapped(freeze="recall"), "frozen `recall`", "frozen"),
+        "no checkpoint": (partial(DDP, **FIND), "100%", "no checkpoint"),
+        "reentrant block": (block_only(reentrant, **FIND), "ready only once", "inner backward"),
+        "around the wrapper": (lambda model: partial(lean, DDP(model, **FIND)), "raised", "wrapper replayed"),
+    },
+)
+CASES += table(
+    kit.check_look,
+    {"a copy": look(copy), "the bare tensor": bare_tensor(lean), "reentrant": bare_tensor(reentrant)},
+    {
+        "the same object": (look(), "different metadata", "changed object"),
+        "unchecked": (look(determinism_check="none"), "`tracks.embed`", "changed object"),
+        "detached": (look(lambda tracks: kit.Tracks(tracks.embed.detach())), "`detach` (test_ddp", "cut"),
+        "deepcopy": (look(deepcopy), "deepcopy"),
+        "reentrant, a copy": (look(copy, reentrant), "No gradient is left", "unlinked"),
+        "no checkpoint": (lambda model, image, tracks: model(image, tracks), "100%", "no checkpoint"),
+        "zeros": (look(lambda tracks: kit.Tracks(torch.zeros_like(tracks.embed))), "new tracks differ"),
+        "no return": (lambda model, image, tracks: None, "returned `NoneType`"),
+        "runaway": (runaway, "might never end", "changed object"),
+        "exits": (lambda model, image, tracks: os._exit(3), "exited with status 3"),
+    },
+)
 
 
-def test_right_answers_pass():
-    assert kit.check_distribute(lambda model: DDP(Checkpointed(model))).passed
-    assert kit.check_distribute(lean_block).passed
-    assert kit.check_distribute_ragged(lambda m: DDP(Checkpointed(m), find_unused_parameters=True)).passed
-    assert kit.check_look(look(copy)).passed
+@pytest.mark.parametrize("case", CASES)
+def test_answers(case):
+    judge(case)
 
 
 def test_a_stub_is_not_a_failure():

@@ -203,3 +203,18 @@ def test_the_manual_runs(tmp_path, capsys):
         script.write_text(code)
         runpy.run_path(str(script))
         assert capsys.readouterr().out == output
+
+
+def test_a_long_loop_is_counted_whole_and_a_retaining_grad_is_not_blamed():
+    """Python 3.11 moves a call such as `sum(...)` to another instruction after eight runs."""
+    model, logged = nn.Linear(16, 16), []
+    with watch(model) as report:
+        for _ in range(12):
+            losses = [model(torch.ones(4, 16)).square().mean() for _ in range(2)]
+            torch.stack(losses).sum().backward(retain_graph=True)
+            retaining_line = sys._getframe().f_lineno - 1
+            torch.autograd.grad(losses[0], model.weight, retain_graph=True)
+            logged.append(sum(losses))
+    (finding,) = report.findings
+    assert f"{len(logged)} steps were alive" in finding.message
+    assert f"line {retaining_line} retains the graph" in finding.message

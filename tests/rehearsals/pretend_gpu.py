@@ -77,7 +77,12 @@ class PretendGpu(TorchFunctionMode):
         if name == "to":  # to the real CPU, so that PyTorch copies only for a new dtype
             args = [CPU if _is_gpu(value) else value for value in args]
             kwargs = {key: CPU if _is_gpu(value) else value for key, value in kwargs.items()}
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except (IndexError, RuntimeError) as error:
+            if target == GPU and ("out of bounds" in str(error) or "Class values" in str(error)):
+                self.faults[f"{name} triggers a device-side assert, at {_calling_line()}"] += 1
+            raise
         with torch._C.DisableTorchFunction():
             if name in ("to", "cpu", "type_as") and target is not None and place_of(result) != target:
                 result = result.clone() if result is args[0] else result

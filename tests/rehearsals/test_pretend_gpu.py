@@ -63,6 +63,12 @@ def test_a_planted_fault_is_caught_with_its_line(fault, words):
     assert found.startswith(f"{words}, at {__file__}:{fault.__code__.co_firstlineno}:")
 
 
+def test_a_bad_index_is_a_device_side_assert():
+    with pretend_gpu() as record, pytest.raises(IndexError):
+        torch.ones(2, device=GPU)[torch.tensor([-100], device=GPU)]
+    assert "device-side assert" in next(iter(record.faults))
+
+
 def test_correct_code_is_not_blamed_and_gives_plain_pytorchs_result():
     def train(device):
         torch.manual_seed(0)

@@ -90,7 +90,7 @@ def test_the_instruments_load_no_drawing_library():
 
 def shapes(html):
     svg = ElementTree.fromstring(b64decode(html.split("base64,")[1].split('"')[0]))
-    lines = [line.get("points").split() for line in svg.findall("{*}polyline")]
+    lines = [line.get("points").split() for line in svg.findall(".//{*}polyline")]
     return [[tuple(map(float, point.split(","))) for point in line] for line in lines], list(svg.itertext())
 
 

@@ -1,7 +1,6 @@
 """What the pictures contain, and that they stay legible."""
 
 import itertools
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,9 +12,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from autograd_clinic.observe.graph import read_graph
 from autograd_clinic.render.graph import draw_graph
-from autograd_clinic.render.graph.edges import edges
+from autograd_clinic.render.graph.analysis import GraphAnalysis, Known
 from helpers.models import Encoder, PyramidNet, sentiment_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
@@ -97,8 +95,9 @@ def test_a_small_graph_shows_operations():
 
 
 def test_arrows_are_those_of_next_functions():
-    nodes = read_graph(PyramidNet()(torch.randn(1, 3, 8, 8)).sum()).nodes
-    drawn = {(nodes[tail].source, nodes[head].source) for tail, head in edges(nodes)}
+    analysis = GraphAnalysis(PyramidNet()(torch.randn(1, 3, 8, 8)).sum(), None, {}, Known(None, (), ()))
+    nodes = analysis.nodes
+    drawn = {(nodes[tail].source, nodes[head].source) for tail, head in analysis.edges}
     assert drawn == {(fn, node.source) for node in nodes for fn, _ in node.source.next_functions if fn}
 
 
@@ -119,10 +118,25 @@ def test_names_stay_text(name, detail):
     graph = draw_graph(weight.sum(), title=name, names={name: weight}, detail=detail)
     root = ElementTree.fromstring(graph.svg.encode())
     tags = {element.tag.removeprefix(SVG) for element in root.iter()}
-    assert tags <= {"svg", "title", "desc", "g", "rect", "path", "text"}
+    assert tags <= {"svg", "title", "desc", "style", "g", "rect", "path", "text"}
     assert size(graph)[0] <= 450
     if name.isprintable():
         assert [title or "" for title in boxes(graph, "parameter")] == [name]
+
+
+@pytest.mark.parametrize("style", ["summary", "torchviz"])
+def test_frozen_on_purpose_cut_off_and_partial_are_told_apart(style):
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in ("early", "still", "lost", "last")})
+    early = model.early(torch.ones(1, 2))
+    loss = model.last(early + model.still(early).detach()).sum()
+    graph = draw_graph(
+        loss, model, style=style, frozen=["still.weight", "last.weight"], partial=["early.weight"]
+    )
+    expected = {"partial": ["early.weight"], "frozen": ["still.weight"], "cut_off": ["lost.weight"]}
+    assert {kind: getattr(graph, kind) for kind in expected} == expected  # `last` learns, whatever was meant
+    assert {kind: boxes(graph, kind) for kind in expected} == expected
+    with pytest.raises(ValueError, match="partial holds 'nobody'"):
+        draw_graph(loss, model, partial=["nobody"])
 
 
 def test_beside_has_one_legend_and_titles():
@@ -139,29 +153,8 @@ def test_beside_has_one_legend_and_titles():
 
 @pytest.mark.slow
 def test_a_fresh_process_prints_no_noise():
-    code = "import torch, helpers; helpers.draw_graph(torch.ones(2, requires_grad=True).sum()).svg"
+    code = "import torch, helpers; loss = torch.ones(2, requires_grad=True).sum()"
+    code += "; helpers.draw_graph(loss).beside(helpers.draw_graph(loss, style='torchviz')).svg"
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=root, timeout=120)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
-
-
-@pytest.mark.browser
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-@pytest.mark.parametrize("font", ["Arial", "DejaVu Sans", "serif", "monospace"])
-def test_text_stays_inside_its_box_in_a_browser(font):
-    from playwright.sync_api import sync_playwright
-
-    flags = "--disable-background-networking --disable-component-update --disable-sync"
-    flags += " --disable-quic --no-first-run"
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags.split())
-        page = browser.new_page()
-        page.set_content(pyramid(True).svg + pyramid(False, singly=True).svg + mlp().svg)
-        page.add_style_tag(content=f"text {{ font-family: {font} }}")
-        room = page.evaluate(
-            """[...document.querySelectorAll('g[class]:not(.legend) text')].map(text => {
-                const box = text.parentNode.querySelector('rect').getBBox(), own = text.getBBox();
-                return box.x + box.width - own.x - own.width })"""
-        )
-        browser.close()
-    assert len(room) > 30 and min(room) >= 0

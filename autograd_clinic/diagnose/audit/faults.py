@@ -1,6 +1,6 @@
 """Rules that say what is wrong with a step that runs to its end, and which causes are to blame."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ..._text import names_text
@@ -21,6 +21,7 @@ class Fault(NamedTuple):
     causes: list[Cause]  # empty if none is known
     effect: str
     parameters: list[str]
+    effect_on: Callable[[list[str]], str] | None = None  # for when several lines each harm some of them
 
 
 fault_rule: Rules[Evidence, Fault] = Rules()
@@ -30,11 +31,15 @@ fault_rule: Rules[Evidence, Fault] = Rules()
 def lost_beside_plain_run(seen: Evidence) -> Fault | None:
     if not (missing := seen.difference.missing):
         return None
-    effect = f"{_get(missing)} no gradient, and would get one without checkpoints."
-    if seen.difference.wrong and not _harmful_replays(seen):
-        effect += f" {len(seen.difference.wrong)} more get only a part of theirs."
+
+    def effect_on(names: list[str]) -> str:
+        effect = f"{_get(names)} no gradient, and would get one without checkpoints."
+        if seen.difference.wrong and not _harmful_replays(seen):
+            effect += f" {len(seen.difference.wrong)} more get only a part of theirs."
+        return effect
+
     causes = _breaks_for(seen, missing) or _harmful_replays(seen) or _stashes(seen)
-    return Fault("missing-gradient", causes, effect, missing)
+    return Fault("missing-gradient", causes, effect_on(missing), missing, effect_on)
 
 
 @fault_rule
@@ -61,9 +66,11 @@ def used_without_gradient(seen: Evidence) -> Fault | None:
     breaks = [cause for cause in seen.breaks if cause.segment.hand_written or not seen.plain]
     if not (lost := [name for name in parameters_of(breaks) if seen.written.gradients[name] is None]):
         return None
-    return Fault(
-        "missing-gradient", _around(breaks, lost), f"{_get(lost)} no gradient, though they are used.", lost
-    )
+
+    def effect_on(names: list[str]) -> str:
+        return f"{_get(names)} no gradient, though they are used."
+
+    return Fault("missing-gradient", _around(breaks, lost), effect_on(lost), lost, effect_on)
 
 
 @fault_rule

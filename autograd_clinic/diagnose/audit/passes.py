@@ -83,7 +83,10 @@ class Pass:
     parameters: dict[str, None] = field(default_factory=dict)  # the trainable ones that it used, in order
     random_before: dict[str, int] = field(default_factory=dict)
     random_after: dict[str, int] = field(default_factory=dict)
+    gpus_before: dict[str, int] = field(default_factory=dict)  # the same for each GPU's generator alone
+    gpus_after: dict[str, int] = field(default_factory=dict)
     stamps: dict[str, Any] = field(default_factory=dict)  # of the state that it could reach when it began
+    stamps_after: dict[str, Any] = field(default_factory=dict)  # for a forward pass that is given objects
     differentiated: bool = False  # it called backward or grad
     finished: bool = False  # it ran to its end
     made: list[tuple[ref[Tensor], Line | None]] = field(default_factory=list)  # with the line that made each

@@ -13,7 +13,7 @@ from ..._torch.thread_state import in_backward, unobserved
 from ...observe import Backward, Checkpoint, Listener, Stretch
 from ...observe.nested import tensors_in, values_in
 from ...observe.source import calling_module, own_line
-from ...restore.randomness import global_states
+from ...restore.randomness import global_states, gpu_states
 from .passes import Fingerprint, Named, Operation, Pass
 from .segments import Segment
 from .watchpoint import Watchpoint, stamp
@@ -101,21 +101,22 @@ class Recorder(Listener):
         if replay and len(segment.replays) < _REPLAYS_KEPT:
             segment.replays.append(record)
         record.stamps = {slot.path: stamp(slot.value) for slot in reversed(slots)}
-        record.random_before = global_states()
+        record.random_before, record.gpus_before = global_states(), gpu_states()
         if self.watchpoint and not replay:
             self.watchpoint.offer(segment.number, slots)
         self.running.passes.append(_Running(segment, record))
 
+    @unobserved
     def after_pass(self, checkpoint: Checkpoint, finished: bool) -> None:
         segment = self.segment_of.get(checkpoint)
         if running := next((one for one in reversed(self.running.passes) if one.segment is segment), None):
             self.running.passes = [one for one in self.running.passes if one is not running]
             record = running.record
-            record.finished, record.random_after = finished, global_states()
-            if (
-                not checkpoint.reentrant and checkpoint.hand_written
-            ):  # an unpack hook that does more than fetch
-                record.differentiated = len(record.operations) > 1
+            record.finished, record.random_after, record.gpus_after = finished, global_states(), gpu_states()
+            if record is running.segment.forward_pass and running.segment.is_given_objects:
+                record.stamps_after = {s.path: stamp(s.value) for s in reversed(running.segment.slots())}
+            if not checkpoint.reentrant and checkpoint.hand_written:
+                record.differentiated = len(record.operations) > 1  # its unpack hook does more than fetch
 
     def checkpoint_returned(self, checkpoint: Checkpoint, output: Any) -> None:
         self.segment_of[checkpoint].returned(output)

@@ -1,5 +1,6 @@
 """Rules that say why a replay did not repeat its forward pass."""
 
+import re
 from typing import Any
 
 from ..._text import names_text
@@ -117,6 +118,25 @@ def rewind_turned_off(seen: Mismatch) -> Cause | None:
 
 
 @replay_rule
+def gpu_not_among_arguments(seen: Mismatch) -> Cause | None:
+    segment, forward = seen.segment, seen.forward
+    missed = [
+        gpu
+        for gpu, before in forward.gpus_before.items()
+        if before not in (forward.gpus_after[gpu], seen.replay.gpus_before[gpu])
+        and gpu not in segment.positional_devices
+    ]
+    if not missed or segment.hand_written:
+        return None
+    return seen.cause(
+        f"random numbers differed in the replay: `{seen.found.forward.name}` draws them on {missed[0]}, "
+        "and a checkpoint rewinds a GPU's generator only if one of its positional arguments is on that GPU",
+        f"Pass a tensor that is on {missed[0]} by position: `checkpoint(block, x, ...)`, not `x=x`. "
+        "Put a dummy argument on that device too.",
+    )
+
+
+@replay_rule
 def other_precision(seen: Mismatch) -> Cause | None:
     kinds = [operation.outputs[0].dtype for operation in seen.found[:2] if operation.outputs]
     if seen.swap or seen.found.inputs or len(set(kinds)) != 2:
@@ -172,6 +192,35 @@ def late_binding(seen: Mismatch) -> Cause | None:
 
 
 @replay_rule
+def changes_its_own_argument(seen: Mismatch) -> Cause | None:
+    before, after = seen.forward.stamps, seen.forward.stamps_after
+    if not seen.changed or after.get(path := seen.changed[0], before[path]) == before[path]:
+        return None
+    return seen.cause(
+        f"the replay read `{path}` after the forward pass itself had changed it: {seen.symptom}",
+        "Return the new value, and store it outside the checkpoint. If it is a cache for generation, turn "
+        "it off while training.",
+        seen.found.forward.line,
+        lesson=DDP,
+        watch=path,
+    )
+
+
+@replay_rule
+def argument_changed(seen: Mismatch) -> Cause | None:
+    if not seen.changed or (owner := _owner(path := seen.changed[0])) not in seen.segment.object_arguments:
+        return None
+    return seen.cause(
+        f"the replay read `{path}` after it had changed: {seen.symptom}",
+        f"A checkpoint keeps only a reference to `{owner}`. Give each call an object of its own that nothing "
+        "changes afterwards, or pass the values themselves.",
+        seen.found.forward.line,
+        lesson=DDP,
+        watch=path,
+    )
+
+
+@replay_rule
 def state_changed(seen: Mismatch) -> Cause | None:
     if not seen.changed:
         return None
@@ -180,7 +229,7 @@ def state_changed(seen: Mismatch) -> Cause | None:
     return seen.cause(
         f"the replay read `{name}` after it had changed: {seen.symptom}",
         "Pass the value to the checkpoint as an argument, return the new value, and store it outside the "
-        "checkpoint. Turn caches off while training.",
+        "checkpoint.",
         None if rebound else seen.found.forward.line,
         lesson=DDP,
         watch=None if rebound else path,
@@ -196,6 +245,11 @@ def symptom_alone(seen: Mismatch) -> Cause:
     if seen.segment.reentrant:
         fix += " They are off in a reentrant forward pass and on in its replay."
     return seen.cause(seen.swap or seen.symptom, fix, None if seen.swap else seen.found.forward.line)
+
+
+def _owner(path: str) -> str:
+    """The variable with which a path such as `tracks.embed` or `past[0]` begins."""
+    return re.split(r"[.\[]", path)[0]
 
 
 def _holds(stamp: Stamp, value: Any) -> bool:

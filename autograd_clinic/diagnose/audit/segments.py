@@ -48,10 +48,13 @@ class Segment:
         self.overwritten_input: str | None = None
         tensors = [value for value in args if isinstance(value, Tensor)]
         self.linked = any(tensor.requires_grad for tensor in tensors)
+        self.positional_devices = {str(tensor.device) for tensor in tensors_in(args)}
         self.only_integers = bool(tensors) and not any(tensor.is_floating_point() for tensor in tensors)
         named = _named_arguments(checkpoint.function, args, kwargs)
         self._inputs = {n: (v.detach(), version_of(v)) for n, v in named.items() if isinstance(v, Tensor)}
         self._roots = {name: value for name, value in named.items() if name not in self._inputs}
+        self.object_arguments = [name for name in self._roots if _has_contents(named[name])]
+        self.is_given_objects = bool(self.object_arguments or getattr(checkpoint.function, "keywords", None))
         containers = {n: v for n, v in named.items() if not callable(v)} if self.reentrant else {}
         self.hidden_input = _tensor_within(containers, lambda tensor: tensor.requires_grad)
 
@@ -91,6 +94,10 @@ class Segment:
         if name := self.module or next((name for name, _ in self.forward_pass.modules), None):
             return f"{what} around module `{name}`" if name[0].isdigit() else f"{what} around `{name}`"
         return f"{what} in `{self.caller}`" if self.caller else what
+
+
+def _has_contents(value: Any) -> bool:
+    return not callable(value) and not isinstance(value, bool | int | float | str | None)
 
 
 def _module_behind(function: Any, names: dict[nn.Module, str]) -> str | None:

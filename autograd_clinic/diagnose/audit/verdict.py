@@ -109,20 +109,28 @@ def _causes_of(seen: Evidence, failure: Failure) -> list[Cause]:
 
 def _findings(seen: Evidence, fault: Fault, raised_at: Line | None = None) -> list[Finding]:
     """One for each line that is to blame."""
-    code, causes, effect, parameters = fault
+    code, causes, effect, parameters, _ = fault
     if not causes:
         line = raised_at or next((segment.line for segment in seen.segments), None)
         message = f"{effect} No replay differs from its forward pass, so the cause is unknown."
         fix = "Pass `use_reentrant=False`, and audit one checkpoint at a time to find the one at fault."
         return [Finding._at(line, code, message, fix, parameters, BASICS)]
     findings = []
-    for cause in distinct(causes, lambda cause: (cause.line, cause.fix))[
-        : 1 if code == "step-fails" else _MOST_LINES
-    ]:
+    blamed = distinct(causes, lambda cause: (cause.line, cause.fix))
+    for cause in blamed[: 1 if code == "step-fails" else _MOST_LINES]:
         line = (
             seen.line_that_changes(cause.segment.number, cause.watch) if cause.watch else None
         ) or cause.line
-        findings.append(
-            Finding._at(line, code, f"{cause.text} {effect}", cause.fix, parameters, cause.lesson)
-        )
+        own, outcome = parameters, effect
+        if len(blamed) > 1 and fault.effect_on:
+            own = _share_of(cause, fault)
+            outcome = fault.effect_on(own)
+        findings.append(Finding._at(line, code, f"{cause.text} {outcome}", cause.fix, own, cause.lesson))
     return findings
+
+
+def _share_of(cause: Cause, fault: Fault) -> list[str]:
+    """The harmed parameters, less those that lie inside another line's checkpoints only."""
+    inside = set(parameters_of(other for other in fault.causes if other.line == cause.line))
+    elsewhere = set(parameters_of(fault.causes)) - inside
+    return [name for name in fault.parameters if name not in elsewhere] or fault.parameters

@@ -56,7 +56,8 @@ class Growth:
         self.suspects: dict[Retention, Holder | None] = {}
         self.rates: dict[Retention, float] = {}  # bytes a step
         self.searched_at: dict[Retention, int] = {}
-        self.backward: tuple[Site, bool] | None = None  # the last one, and whether it retained the graph
+        self.backward: tuple[Site, bool] | None = None  # the one that decides whether the graph is retained
+        self.filled_grad = False  # that one was a `backward`, and no `grad`
         self.in_grad: Site | None = None
         self.unused: list[Unused] = []
         self.judged: set[Retention] = set()
@@ -65,7 +66,9 @@ class Growth:
         self.hook_counts: dict[Site, int] = {}
 
     def before_backward(self, backward: Backward, site: Site) -> None:
-        self.backward = site, backward.retain_graph
+        # A retaining `grad` changes nothing after a `backward` that has already kept the whole graph.
+        if backward.fills_grad or not (backward.retain_graph and self.filled_grad):
+            self.backward, self.filled_grad = (site, backward.retain_graph), backward.fills_grad
         if backward.create_graph and backward.fills_grad:
             self.in_grad = site
         if self.unused:
@@ -296,9 +299,10 @@ def _with(size: float) -> str:
 
 def _pace(retention: Retention, size: float) -> str:
     every = retention.pause + 1 if retention.span > _SPARSE_CLIMB * retention.most_steps else 1
+    steps = max(retention.most_steps, len({tag.step for tag in retention.alive()}))
     return (
         f"{'Each step adds' if every <= 1 else f'Every {every} steps add'} a graph{_with(size * every)}; "
-        f"those of {'at least ' if retention.closed else ''}{retention.most_steps} steps were alive at once."
+        f"those of at least {steps} steps were alive at once."
     )
 
 

@@ -1,6 +1,7 @@
 """Places in the user's program, each with the calls that led to it."""
 
 import sys
+from itertools import islice
 from types import CodeType, FrameType
 
 from ...observe.source import Line, is_own, own_frames, running_line
@@ -30,6 +31,7 @@ class Sites:
         """`entry` is the frame of the `with` statement. Its callers never change, so they are not read."""
         self._end = id(entry and entry.f_back)
         self._known: dict[tuple[int, ...], Site] = {}
+        self._by_position: dict[tuple[object, ...], Site] = {}
         self._own: dict[str, bool] = {}
 
     def here(self, skip: int = 1) -> Site:
@@ -54,5 +56,10 @@ class Sites:
         if key not in self._known:
             frames = own_frames()[: len(key) // 2]
             stack = [(frame.f_code, Line(frame.f_code.co_filename, frame.f_lineno)) for frame in frames]
-            self._known[key] = Site(stack)
+            self._known[key] = self._by_position.setdefault(tuple(map(_position, frames)), Site(stack))
         return self._known[key]
+
+
+def _position(frame: FrameType) -> object:
+    """Where its call stands in the source. Python 3.11 moves a call to another instruction once it is hot."""
+    return id(frame.f_code), next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None), None)

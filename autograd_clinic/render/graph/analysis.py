@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -23,6 +24,15 @@ class Leaf:
     is_parameter: bool
     position: int | None = None
     kind: Kind = Kind.INPUT
+    is_named: bool = True
+
+
+class Known(NamedTuple):
+    """Names of parameters, from a real backward pass or from the caller's intent. See `draw_graph`."""
+
+    reached: Collection[str] | None
+    frozen: Collection[str]
+    partial: Collection[str]
 
 
 class GraphAnalysis:
@@ -33,20 +43,24 @@ class GraphAnalysis:
         loss: Tensor,
         model: nn.Module | None,
         names: Mapping[str, Tensor],
-        reached: Collection[str] | None,
+        known: Known,
     ) -> None:
         recording = read_graph(loss)
         self.loss, self.nodes, self.freed = loss, recording.nodes, recording.freed
         self.operations = [index for index, node in enumerate(self.nodes) if node.leaf is None]
+        self.edges = list(
+            dict.fromkeys((parent, index) for index, node in enumerate(self.nodes) for parent in node.parents)
+        )
+        self.labelled = names
         self.names = {id(tensor): name for name, tensor in names.items()}
         self.results = {tensor.grad_fn: name for name, tensor in names.items() if tensor.grad_fn is not None}
         self.leaves = self._find_leaves(model, names)
         self.parameters = [leaf for leaf in self.leaves.values() if leaf.is_parameter]
         self.regions = self._find_regions()
         self.checkpoint_tensors = {region: CheckpointTensors(region) for region in self.regions}
-        self.confirmed = reached is not None
+        self.confirmed = known.reached is not None
         self.model = model
-        self._classify_parameters(reached)
+        self._classify_parameters(known)
         self.uses: dict[int, list[Leaf]] = {}  # operation -> the parameters it reads
         self.weights: dict[int, list[Leaf]] = {}  # node -> the parameters of which it is only a view or cast
         self._match_parameters()
@@ -81,7 +95,8 @@ class GraphAnalysis:
         for index, node in enumerate(self.nodes):
             if node.leaf is not None:
                 is_parameter = isinstance(node.leaf, nn.Parameter)
-                unnamed = Leaf("parameter" if is_parameter else "input", node.leaf, is_parameter)
+                noun = "parameter" if is_parameter else "input"
+                unnamed = Leaf(noun, node.leaf, is_parameter, is_named=False)
                 leaves.setdefault(id(node.leaf), unnamed).position = index
         return leaves
 
@@ -98,7 +113,7 @@ class GraphAnalysis:
             current, between = region, []
         return regions
 
-    def _classify_parameters(self, reached: Collection[str] | None) -> None:
+    def _classify_parameters(self, known: Known) -> None:
         hidden = [tensors for region, tensors in self.checkpoint_tensors.items() if region.reentrant]
         sure = set().union(*(tensors.sure | tensors.behind for tensors in hidden))
         maybe = set().union(*(tensors.maybe for tensors in hidden))
@@ -107,14 +122,18 @@ class GraphAnalysis:
             key = id(leaf.tensor)
             if not leaf.tensor.requires_grad:
                 leaf.kind = Kind.FROZEN
+            elif leaf.name in known.partial:
+                leaf.kind = Kind.PARTIAL
             elif leaf.position is not None:
                 leaf.kind = Kind.PARAMETER
-            elif hidden and reached is not None:
-                leaf.kind = Kind.PARAMETER if leaf.name in reached else Kind.CUT_OFF
+            elif hidden and known.reached is not None:
+                leaf.kind = Kind.PARAMETER if leaf.name in known.reached else Kind.CUT_OFF
             elif key in sure:
                 leaf.kind = Kind.PARAMETER
             else:
                 leaf.kind = Kind.UNSURE if opaque or key in maybe else Kind.CUT_OFF
+            if leaf.kind is Kind.CUT_OFF and leaf.name in known.frozen:
+                leaf.kind = Kind.FROZEN
 
     def _match_parameters(self) -> None:
         """Finds each operation's parameters, and strikes them from its saved tensors: they cost no memory."""

@@ -6,13 +6,14 @@ from typing import Literal
 from torch import Tensor, nn
 
 from ..._text import count_text
-from .analysis import GraphAnalysis
+from . import torchviz_picture
+from .analysis import GraphAnalysis, Known
 from .graph import Graph
 from .modules import draw_modules
 from .operations import draw_operations
 from .parameter_groups import group_parameters
-from .picture import Kind
-from .svg_document import draw_picture
+from .picture import Kind, Picture
+from .svg_document import DrawnGraph, draw_picture
 
 # Up to these sizes, one box per operation still fits on a screen.
 _FEW_OPERATIONS, _FEW_PARAMETERS, _FEW_LEAVES = 25, 12, 24
@@ -28,36 +29,60 @@ def draw_graph(
     names: Mapping[str, Tensor] | None = None,
     detail: Literal["auto", "operations", "modules"] = "auto",
     reached: Collection[str] | None = None,
+    style: Literal["summary", "torchviz"] = "summary",
+    frozen: Collection[str] = (),
+    partial: Collection[str] = (),
 ) -> Graph:
     """Draws the autograd graph behind `loss`, without rerunning or changing anything.
 
     With `model`, parameters are named, and those that backward cannot reach are drawn cut off. `names` labels
-    other tensors. `detail` gives one box per operation or per module; "auto" chooses by size. A reentrant
-    checkpoint hides its inside: `reached`, the names of the parameters that got a gradient in a real backward
-    pass, settles what happens there.
+    other tensors. `style="torchviz"` shows torchviz's own picture. In the summary, `detail` gives one box per
+    operation or per module; "auto" chooses by size.
+
+    Three arguments hold names of parameters, and say what the graph alone cannot. `reached` got a gradient in
+    a real backward pass, which settles what happens inside a reentrant checkpoint. `frozen` are cut off on
+    purpose, as by `no_grad`. `partial` get only part of their gradient.
     """
     names = {} if names is None else names
     _check_arguments(loss, model, names, detail)
-    analysis = GraphAnalysis(loss, model, names, _check_reached(reached, model, names))
-    if detail == "auto":
-        small = len(analysis.operations) <= _FEW_OPERATIONS and len(analysis.parameters) <= _FEW_PARAMETERS
-        detail = "operations" if small and len(analysis.leaves) <= _FEW_LEAVES else "modules"
-    if detail == "operations":
-        _check_size(
-            len(analysis.operations) + len(analysis.leaves), detail, 'Pass detail="modules" for a summary'
-        )
-        picture = draw_operations(analysis)
+    _check_style(style, detail, loss)
+    choices = {*names, *(dict(model.named_parameters()) if model is not None else ())}
+    known = Known(
+        None if reached is None else _check_names("reached", reached, choices),
+        _check_names("frozen", frozen, choices),
+        _check_names("partial", partial, choices),
+    )
+    analysis = GraphAnalysis(loss, model, names, known)
+    if style == "torchviz":
+        detail, drawing = "operations", torchviz_picture.draw_torchviz(analysis)
     else:
-        picture = draw_modules(analysis)
-        _check_size(len(picture.boxes), detail, "Pass one part of the model, such as model.encoder")
+        detail = _fitting_detail(analysis) if detail == "auto" else detail
+        drawing = draw_picture(_summary(analysis, detail))
     saved = analysis.saved()
     dropped = sum(item.dropped for item in saved)
     kept = len(saved) - dropped
     note = "Backward has run and freed saved tensors." if analysis.freed else ""
     description = "\n".join(filter(None, [*_describe(analysis, kept, dropped), note]))
-    drawn = draw_picture(picture, None if title is None else str(title), note, description)
-    cut_off, frozen, unsure = map(analysis.named, (Kind.CUT_OFF, Kind.FROZEN, Kind.UNSURE))
-    return Graph((drawn,), cut_off, frozen, unsure, kept, dropped, detail)
+    drawn = DrawnGraph(drawing, None if title is None else str(title), note, description)
+    cut_off, still, unsure, partly = map(
+        analysis.named, (Kind.CUT_OFF, Kind.FROZEN, Kind.UNSURE, Kind.PARTIAL)
+    )
+    return Graph((drawn,), cut_off, still, unsure, kept, dropped, detail, partly)
+
+
+def _fitting_detail(analysis: GraphAnalysis) -> Literal["operations", "modules"]:
+    small = len(analysis.operations) <= _FEW_OPERATIONS and len(analysis.parameters) <= _FEW_PARAMETERS
+    return "operations" if small and len(analysis.leaves) <= _FEW_LEAVES else "modules"
+
+
+def _summary(analysis: GraphAnalysis, detail: str) -> Picture:
+    if detail == "operations":
+        boxes = len(analysis.operations) + len(analysis.leaves)
+        _check_size(boxes, detail, 'Pass detail="modules" for a summary')
+        return draw_operations(analysis)
+    picture = draw_modules(analysis)
+    _check_size(len(picture.boxes), detail, "Pass one part of the model, such as model.encoder")
+    return picture
 
 
 def _check_arguments(loss: object, model: object, names: object, detail: object) -> None:
@@ -77,16 +102,20 @@ def _check_arguments(loss: object, model: object, names: object, detail: object)
         raise ValueError(f'detail must be "auto", "operations" or "modules", not {detail!r}.')
 
 
-def _check_reached(
-    reached: Collection[str] | None, model: nn.Module | None, names: Mapping[str, Tensor]
-) -> set[str] | None:
-    if reached is None:
-        return None
-    known = {*names, *(dict(model.named_parameters()) if model is not None else ())}
-    given = {reached} if isinstance(reached, str) else set(reached)
-    if unknown := given - known:
+def _check_style(style: object, detail: str, loss: Tensor) -> None:
+    if style not in ("summary", "torchviz"):
+        raise ValueError(f'style must be "summary" or "torchviz", not {style!r}.')
+    if style == "torchviz":
+        if detail == "modules":
+            raise ValueError('torchviz draws every operation. Leave out either `style` or detail="modules".')
+        torchviz_picture.check_size(loss)
+
+
+def _check_names(argument: str, names: Collection[str], choices: set[str]) -> set[str]:
+    given = {names} if isinstance(names, str) else set(names)
+    if unknown := given - choices:
         raise ValueError(
-            f"reached holds {min(map(repr, unknown))}, which is no parameter's name. "
+            f"{argument} holds {min(map(repr, unknown))}, which is no parameter's name. "
             "Use the names that model.named_parameters() gives."
         )
     return given
@@ -112,6 +141,7 @@ def _describe(analysis: GraphAnalysis, kept: int, dropped: int) -> list[str]:
     for kind, heading in (
         (Kind.PARAMETER, "Reached"),
         (Kind.CUT_OFF, "Cut off"),
+        (Kind.PARTIAL, "Partial gradient"),
         (Kind.UNSURE, "May be inside a checkpoint"),
         (Kind.FROZEN, "Frozen"),
     ):

@@ -43,8 +43,9 @@ class Graph(Figure):
     """The picture of one autograd graph, and what it shows. It keeps no tensor alive."""
 
     cut_off: list[str]  # trainable parameters that backward cannot reach
-    frozen: list[str]  # parameters with requires_grad=False
+    frozen: list[str]  # parameters with requires_grad=False, or cut off on purpose
     unsure: list[str]  # parameters that a reentrant checkpoint may or may not use
     kept: int  # tensors kept for backward, not counting parameters
     dropped: int  # tensors that a non-reentrant checkpoint will recompute
     detail: str  # "operations" or "modules"
+    partial: list[str]  # parameters that the caller knows to get only part of their gradient

@@ -7,7 +7,8 @@ crashes on some labels and prints Fontconfig warnings, never starts.
 import json
 import math
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ Point = tuple[float, float]
 Rectangle = tuple[float, float, float, float]  # left, top, width, height
 
 _GRAPHVIZ = threading.Lock()  # it has global state, and widget callbacks may run on a second thread
-_POINTS_PER_INCH = 72
+POINTS_PER_INCH = 72
 _ABOVE, _BELOW = 6, 5  # room for a frame's heading, on each side of its top edge
 _REACH_UP, _REACH_DOWN = 5, 3  # a point this close to the edge moves with it
 
@@ -39,16 +40,23 @@ class Layout:
     arrows: list[Arrow]
 
 
-@uninterruptible  # an interrupt while pygraphviz closes a graph would free it twice, and crash Python
-def run_graphviz(source: str) -> dict[str, Any]:
+@contextmanager
+def graphviz_graph(source: str) -> Iterator[Any]:
+    """Use it in an `uninterruptible` function: an interrupt as pygraphviz closes a graph frees it twice."""
     import pygraphviz
 
     with _GRAPHVIZ:
         graph = pygraphviz.AGraph(string=source)
         try:
-            return json.loads(graph.draw(format="json0", prog="dot"))
+            yield graph
         finally:
             graph.close()
+
+
+@uninterruptible
+def run_graphviz(source: str) -> dict[str, Any]:
+    with graphviz_graph(source) as graph:
+        return json.loads(graph.draw(format="json0", prog="dot"))
 
 
 def lay_out(picture: Picture, sizes: dict[Box, Point], spine: Collection[tuple[Box, Box]]) -> Layout:
@@ -95,7 +103,7 @@ def _dot(picture: Picture, sizes: dict[Box, Point], spine: Collection[tuple[Box,
     names = {box: f"n{index}" for index, box in enumerate(picture.boxes)}
     lines = ['digraph { compound=true; ranksep=0.24; nodesep=0.2; node [shape=box, fixedsize=true, label=""]']
     for box, name in names.items():
-        width, height = (size / _POINTS_PER_INCH for size in sizes[box])
+        width, height = (size / POINTS_PER_INCH for size in sizes[box])
         lines.append(f"{name} [width={width:.3f}, height={height:.3f}]")
     closed: dict[Box, str] = {}
     for index, frame in enumerate(picture.frames):

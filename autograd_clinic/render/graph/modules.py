@@ -6,13 +6,13 @@ from itertools import pairwise
 from ..._text import count_text
 from ..._torch.autograd import Region, Saved
 from .analysis import GraphAnalysis
-from .edges import edges
 from .operations import count_tags, leaf_box, loss_box
 from .parameter_groups import ParameterGroup, group_parameters
 from .picture import Box, Frame, Kind, Picture
 
 _STATES = {  # in order of urgency
     Kind.CUT_OFF: "cut off",
+    Kind.PARTIAL: "partial gradient",
     Kind.UNSURE: "may be inside",
     Kind.PARAMETER: "gets gradients",
     Kind.FROZEN: "frozen",
@@ -42,7 +42,6 @@ class _Summary:
             self.picture.add(self.group_box(group)): group for group in group_parameters(analysis.parameters)
         }
         self.box_of = {leaf: box for box, group in self.groups.items() for leaf in group.leaves}
-        self.edges = edges(analysis.nodes)
         self.loss = self.picture.add(loss_box(analysis)) if id(analysis.loss) not in analysis.leaves else None
         self.place_operations()
         self.add_frames()
@@ -90,7 +89,7 @@ class _Summary:
             if region.reentrant and (boxes := self.boxes_in(region)):
                 self.entry[index], owner[index] = boxes[0], boxes[-1]
         children = defaultdict(list)
-        for tail, head in self.edges:
+        for tail, head in analysis.edges:
             children[tail].append(head)
         ahead: dict[int, Box] = {}  # node -> the next group that its result goes into
         for index in reversed(analysis.operations):
@@ -151,7 +150,7 @@ class _Summary:
 
     def add_arrows(self) -> None:
         analysis, picture, owner = self.analysis, self.picture, self.owner
-        for tail, head in self.edges:
+        for tail, head in analysis.edges:
             picture.connect(owner[tail], self.entry.get(head, owner[head]))
         first = {members[0]: self.boxes_in(region) for region, members in analysis.regions.items()}
         for leaf, box in self.input_of.items():

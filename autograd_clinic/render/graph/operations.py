@@ -7,10 +7,14 @@ from torch.nn.parameter import is_lazy
 from ..._text import count_text
 from ..._torch.autograd import Saved
 from .analysis import GraphAnalysis, Leaf
-from .edges import edges
 from .picture import Box, Frame, Kind, Picture, Tag, shape_text
 
-_STATES = {Kind.CUT_OFF: "cut off", Kind.FROZEN: "frozen", Kind.UNSURE: "may be inside"}
+_STATES = {
+    Kind.CUT_OFF: "cut off",
+    Kind.PARTIAL: "partial gradient",
+    Kind.FROZEN: "frozen",
+    Kind.UNSURE: "may be inside",
+}
 _MAX_TAGS = 4  # more are only counted, to keep a box short
 
 
@@ -24,7 +28,7 @@ def draw_operations(analysis: GraphAnalysis) -> Picture:
         name = analysis.results.get(node.source) if node.source is not analysis.loss.grad_fn else None
         note = "" if name is None else f"makes {name}"
         boxes[index] = picture.add(Box(Kind.OPERATION, node.name, note, _tags(analysis, node.saved)))
-    for tail, head in edges(analysis.nodes):
+    for tail, head in analysis.edges:
         picture.connect(boxes[tail], boxes[head])
     if id(analysis.loss) not in analysis.leaves:
         loss = picture.add(loss_box(analysis))

@@ -10,8 +10,9 @@ class Kind(Enum):
 
     PARAMETER = "gets a gradient"
     CUT_OFF = "cut off: trainable, but gets no gradient"
+    PARTIAL = "gets only part of its gradient"
     UNSURE = "may be inside a checkpoint"
-    FROZEN = "frozen"
+    FROZEN = "frozen on purpose"
     KEPT = "tensor kept for backward"
     DROPPED = "dropped, then recomputed"
     REGION = "checkpoint"

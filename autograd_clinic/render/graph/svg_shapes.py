@@ -2,7 +2,7 @@
 
 import math
 
-from ..lettering import svg_text, text_width, xml_text
+from ..lettering import shorten_name, svg_text, text_width, xml_text
 from .layout import Arrow, Point, Rectangle
 from .picture import Box, Frame, Kind, Tag
 
@@ -10,6 +10,7 @@ INK = "#1A1A1A"
 _LOOKS = {  # fill, outline, dashes, text
     Kind.PARAMETER: ("#DCEDF7", "#0072B2", "none", INK),
     Kind.CUT_OFF: ("#FBDDC6", "#D55E00", "none", INK),
+    Kind.PARTIAL: ("#F8E4EF", "#B0508A", "none", INK),
     Kind.UNSURE: ("#FFFFFF", "#0072B2", "2 3", INK),
     Kind.FROZEN: ("#E6E6E6", "#8C8C8C", "none", "#4D4D4D"),
     Kind.KEPT: ("#FBE3AE", "#E69F00", "none", INK),
@@ -19,7 +20,7 @@ _LOOKS = {  # fill, outline, dashes, text
     Kind.INPUT: ("#FFFFFF", "#B3B3B3", "none", INK),
     Kind.LOSS: ("#333333", "#333333", "none", "#FFFFFF"),
 }
-_MAX_CHARACTERS = 44  # a longer name loses its middle, to keep its box narrow
+_SIGNS = {Kind.CUT_OFF: "m-4 -4l8 8m0 -8l-8 8", Kind.PARTIAL: "m0 -5v6m0 2v2.2"}  # a cross, and "!"
 _PAD, _LINE, _TAG, _MARK = 8, 15, 15, 20
 
 
@@ -28,34 +29,29 @@ def text(x: float, y: float, words: str, size: int = 11, colour: str = INK, bold
 
 
 def rectangle(kind: Kind, place: Rectangle) -> str:
-    """A shape in the look of `kind`; a cut-off one carries a cross."""
+    """A shape in the look of `kind`; one that is harmed carries a sign."""
     fill, outline, dashes, _ = _LOOKS[kind]
     x, y, width, height = place
     shape = (
         f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" rx="4" fill="{fill}" '
-        f'stroke="{outline}" stroke-width="{2 if kind is Kind.CUT_OFF else 1.2}" '
+        f'stroke="{outline}" stroke-width="{2 if kind in _SIGNS else 1.2}" '
         f'stroke-dasharray="{dashes}"/>'
     )
-    if kind is Kind.CUT_OFF:
+    if kind in _SIGNS:
         shape += (
             f'<rect x="{x:.1f}" y="{y:.1f}" width="{_MARK}" height="{height:.1f}" rx="3" fill="{outline}"/>'
-            f'<path d="M{x + 6:.1f} {y + height / 2 - 4:.1f}l8 8m0 -8l-8 8" '
+            f'<path d="M{x + _MARK / 2:.1f} {y + height / 2:.1f}{_SIGNS[kind]}" '
             'stroke="#FFFFFF" stroke-width="2.2"/>'
         )
     return shape
 
 
-def _short(words: str) -> str:
-    half = _MAX_CHARACTERS // 2
-    return words if len(words) <= _MAX_CHARACTERS else f"{words[: half - 1]}…{words[-half:]}"
-
-
 def _tag_width(tag: Tag) -> float:
-    return text_width(_short(tag.text)) + 8
+    return text_width(shorten_name(tag.text)) + 8
 
 
 def _tag(tag: Tag, x: float, y: float) -> str:
-    return rectangle(tag.kind, (x, y, _tag_width(tag), _TAG)) + text(x + 4, y + 11.3, _short(tag.text))
+    return rectangle(tag.kind, (x, y, _tag_width(tag), _TAG)) + text(x + 4, y + 11.3, shorten_name(tag.text))
 
 
 def _tags_ending_at(tags: list[Tag], right: float, y: float) -> str:
@@ -71,12 +67,12 @@ def _note_height(box: Box) -> int:
 
 
 def _mark_width(box: Box) -> int:
-    return _MARK if box.kind is Kind.CUT_OFF else 0
+    return _MARK if box.kind in _SIGNS else 0
 
 
 def box_size(box: Box, is_summary: bool) -> Point:
     """In a summary the tags share the note's line; otherwise each has its own."""
-    title = text_width(_short(box.title), 12, bold=box.kind is not Kind.OPERATION)
+    title = text_width(shorten_name(box.title), 12, bold=box.kind is not Kind.OPERATION)
     note, tags = text_width(box.note), [_tag_width(tag) for tag in box.tags]
     height = 22 + _note_height(box)
     if is_summary:
@@ -92,7 +88,7 @@ def draw_box(box: Box, place: Rectangle, is_summary: bool) -> str:
     x, y, width, _ = place
     left, colour = x + _PAD + _mark_width(box), _LOOKS[box.kind][3]
     drawn = [f"<title>{xml_text(box.title)}</title>", rectangle(box.kind, place)]
-    drawn.append(text(left, y + 15, _short(box.title), 12, colour, bold=box.kind is not Kind.OPERATION))
+    drawn.append(text(left, y + 15, shorten_name(box.title), 12, colour, bold=box.kind is not Kind.OPERATION))
     if box.note:
         drawn.append(text(left, y + 15 + _LINE, box.note, 11, colour))
     if is_summary:

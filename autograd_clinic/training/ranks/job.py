@@ -7,6 +7,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -15,7 +16,7 @@ from typing import Any
 import cloudpickle
 
 from ..._interrupts import contextmanager, is_interrupt
-from ...observe.source import is_own
+from ...observe.source import cell_number, is_own, learn_cells
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -50,11 +51,13 @@ def pack(fn: Callable[..., object], timeout: float | None, **settings: object) -
     # A notebook's cells are no files. Their text goes along, so that tracebacks can quote it.
     known = [(name, entry) for name, entry in linecache.cache.copy().items() if len(entry) == 4]
     cells = {name: (entry[0], None, *entry[2:]) for name, entry in known if not os.path.exists(name)}
+    numbers = {name: number for name in cells if (number := cell_number(name)) is not None}
     return pickle.dumps(
         {
             "deadline": None if timeout is None else time.time() + timeout,
             "function": _pickled(fn),
             "cells": cells,
+            "prepare": pickle.dumps(partial(learn_cells, numbers)) if numbers else None,
             "path": sys.path,
             "directory": os.getcwd(),
             **settings,

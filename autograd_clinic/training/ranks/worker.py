@@ -75,6 +75,8 @@ def _run_job(folder: Path, rank: int) -> None:
             os.chdir(job["directory"])
             if not dist.is_initialized():
                 _join_group(folder, rank, job)
+            if job["prepare"]:
+                pickle.loads(job["prepare"])()
             result = pickle.loads(job["function"])(rank, job["world_size"])
             try:
                 name, content = "result", cloudpickle.dumps(result)
