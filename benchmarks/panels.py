@@ -11,11 +11,11 @@ from .timing import machine
 
 # Each panel that reruns on a toggle, with its target in seconds.
 PANELS = {
-    "checkpoint_panel": 0.3,
-    "ddp_panel": 1.0,
-    "gradnorm_panel": 0.3,
-    "accumulation_panel": 0.3,
-    "bert_panel": 0.3,
+    "checkpoint_panel": 0.15,
+    "ddp_panel": 0.5,
+    "gradnorm_panel": 0.15,
+    "accumulation_panel": 0.15,
+    "bert_panel": 0.15,
 }
 
 

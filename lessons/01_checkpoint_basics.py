@@ -45,11 +45,13 @@ set_up(course=None)  # fmt: skip
 
 # %%
 import warnings
+from collections import OrderedDict
 
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+from torchviz import make_dot
 
 from helpers import audit, draw_graph, kit, load_cifar10, track_memory
 from helpers.kit import MiB, gradients, has_gradient, same_gradients
@@ -85,12 +87,13 @@ with track_memory(chain, optimizer) as trace:
 
 trace
 
-# %% [markdown]
-# The parameters are a sliver along the bottom. The mountain is made of **activations**: the intermediate
+# %% [markdown] tags=["answer"]
+# Over 30 MiB, and the parameters are too thin a layer to see. The mountain is **activations**: the intermediate
 # results of the forward pass. Autograd keeps them because backward needs them. To differentiate
 # `y = w * x` with respect to `w`, you have to remember `x`. The grey fringe is **temporaries**: scratch space,
 # and gradients on their way back. They put the peak just after backward begins to free the activations.
-#
+
+# %% [markdown]
 # We can work out the height of the activations. Each block keeps four tensors, the results of its two
 # convolutions and its two ReLUs, and each holds 16 inputs × 16 channels × 32 × 32 pixels × 4 bytes.
 
@@ -127,21 +130,33 @@ print("backward")
 y.sum().backward()
 
 # %% [markdown]
+# ### Reading a graph
+#
 # As it computes, PyTorch records each operation in the **autograd graph**, and backward walks that graph
-# from the loss to the parameters. Here is the graph of a small block, without a checkpoint and with one.
+# from the loss to the parameters. The package torchviz draws it, with one call. (`kit.show_dot` only displays
+# the result. With the program Graphviz installed, you can leave it out.)
 
 # %%
 block = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh(), nn.Sigmoid())
 v = torch.ones(2, 4)
 
-plain = draw_graph(block(v).sum(), block, title="plain")
-lean = draw_graph(checkpoint(block, v, use_reentrant=False).sum(), block, title="checkpointed")
-plain.beside(lean)
+loss = checkpoint(block, v, use_reentrant=False).sum()
+kit.show_dot(make_dot(loss, params=dict(block.named_parameters())))
 
 # %% [markdown]
-# The operations are the same. What differs is the tensors that they saved: kept on the left, dropped on
-# the right.
+# Read it from the bottom up, as backward does. The green box is the loss, with its shape. Each grey box is one
+# operation's backward: `Mm` is the matrix product, and `T` transposes the weight. `AccumulateGrad` writes the
+# `.grad` of the blue box above it. **A parameter learns only if there is a path from the loss up to it.**
 #
+# But nothing here shows the checkpoint: the plain block has the same picture. And torchviz's `show_saved=True`
+# would mislead you, since it reruns the segment and draws dropped tensors as kept. The course's `draw_graph`
+# reruns nothing, and shows the difference.
+
+# %%
+plain = draw_graph(block(v).sum(), block, title="plain")
+plain.beside(draw_graph(loss, block, title="checkpointed"))
+
+# %% [markdown]
 # ### The trade, measured
 #
 # Back to the chain. `measure` runs one forward and backward pass, and returns the memory trace and the
@@ -196,11 +211,12 @@ for depth in (1, 2, 4, 8, 16):
 charts = {"peak memory (MiB)": peaks, "time of a step (ms)": times}
 kit.plot_curves("How does the trade change with depth?", charts, x="blocks", from_zero=True)
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # Both peaks grow with depth, but at different rates: four tensors a block against one. With a single
 # block there is nothing to gain. The price is one more forward pass: in theory a third more time, though
 # the timings of so small a model are noisy.
-#
+
+# %% [markdown]
 # A segment can hold several blocks. Long segments keep fewer inputs, but each replay rebuilds more at
 # once. `checkpoint_sequential` cuts an `nn.Sequential` into equal segments, and checkpoints all but the last,
 # which backward needs straight away. So one segment is just the plain model.
@@ -272,11 +288,12 @@ for needs_gradient in (True, False):
     }
 kit.table(rows, "Is the output of a trainable layer in the graph?")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # That one `False` is the bug that this lesson is about. The newer implementation, `use_reentrant=False`,
 # avoids it. It records the graph as usual, parameters and all, and only swaps each saved tensor for a
 # note of how to rebuild it.
-#
+
+# %% [markdown]
 # ## 3. The backbone that silently stops learning
 #
 # `PyramidNet` has the layout of the model in the backbone thread. A ResNet **backbone** makes four feature maps,
@@ -312,36 +329,40 @@ with kit.expect_warning("None of the inputs have requires_grad"):
     rows = {"broken": who_learns(broken, x), "fixed": who_learns(fixed, x)}
 kit.table(rows, "Parameters with a gradient")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # The backbone is lost, as we expected. So is the neck: its inputs are the backbone's outputs, which now
 # need no gradient either. One broken checkpoint breaks the next.
 #
-# The only sign is that warning, and Python prints it once. It is also easy to dismiss, because a
-# *healthy* checkpoint gives the same warning during validation, which uses up the one printing.
-
-# %%
-with kit.expect_warning("None of the inputs have requires_grad"), torch.no_grad():
-    checkpoint(layer, layer(torch.ones(2, 4)), use_reentrant=True)
-
-warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # we have seen it now
+# The only sign is that warning, and Python prints it once. A *healthy* checkpoint gives the same warning during
+# validation, so it is easy to dismiss. Trust gradients, not warnings.
 
 # %% [markdown]
-# So trust gradients, not warnings. The graph makes the damage plain: `draw_graph` also draws the
-# trainable parameters that backward will never reach.
+# Here are the bug and its fix as torchviz draws them, on a model of two layers.
 
 # %%
-model = kit.PyramidNet().to(device)
+warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # we have seen it now
+tiny = nn.Sequential(OrderedDict(backbone=nn.Linear(2, 2, bias=False), head=nn.Linear(2, 1, bias=False)))
 
-left = draw_graph(broken(model, x).sum(), model, title="use_reentrant=True")
-right = draw_graph(fixed(model, x).sum(), model, title="use_reentrant=False")
+
+def picture(image, use_reentrant):
+    loss = tiny.head(checkpoint(tiny.backbone, image, use_reentrant=use_reentrant)).sum()
+    return draw_graph(loss, tiny, style="torchviz", title=f"use_reentrant={use_reentrant}")
+
+
+left, right = picture(torch.ones(1, 2), True), picture(torch.ones(1, 2), False)
 assert left.cut_off and not right.cut_off
 left.beside(right)
 
 # %% [markdown]
+# The graph on the left looks healthy. torchviz draws only what backward reaches, so the bug is a blue box that is
+# *not there*; `draw_graph` adds it at the side.
+#
 # Why is there no error? Because the head is outside the checkpoints, and keeps a small graph alive.
 # Without it, backward would complain at once.
 
 # %%
+model = kit.PyramidNet().to(device)
+
 with kit.expect_error("does not require grad"):
     maps = checkpoint(model.backbone, x, use_reentrant=True)
     maps[-1].sum().backward()
@@ -393,11 +414,12 @@ for name, forward in forwards.items():
 charts = {"training loss": losses, "test accuracy (%)": accuracies}
 kit.plot_curves("Does the checkpointed model learn?", charts, data=data, smooth=20)
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # The fixed run lies on top of the plain one. The broken run is the dangerous kind of wrong: it *does*
 # improve, because the head makes what it can of random features. Seen alone, it looks like a hard problem
 # or a poor learning rate.
-#
+
+# %% [markdown]
 # One seed could be luck, so here are two more. This is the slowest cell in the lesson.
 
 # %%
@@ -437,6 +459,13 @@ kit.table({f.__name__: who_learns(f, x) for f in (require_on_input, require_on_o
 # `requires_grad` read `True` and leaves the backbone just as cut off: it starts a new graph there, and
 # restores no history.
 #
+# The first cure also shows the other way in which torchviz misleads. This backbone learns, and still has no blue
+# box: a reentrant checkpoint is one node, whatever it holds.
+
+# %%
+picture(torch.ones(1, 2, requires_grad=True), use_reentrant=True)
+
+# %% [markdown]
 # And if you leave `use_reentrant` out? Let us ask your version of PyTorch.
 
 # %%
@@ -516,11 +545,12 @@ for method in ("flag", "no_grad", "detach"):
     rows[method] = {"first": has_gradient(first), "middle": has_gradient(middle), "last": has_gradient(last)}
 kit.table(rows, "Parameters with a gradient")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # The **flag**, `requires_grad_(False)`, skips one layer's weights and lets the gradient pass through.
 # `no_grad` and `detach` cut the graph, which also cuts off everything before them. Use the flag, unless
 # all that comes before is frozen too.
-#
+
+# %% [markdown]
 # ### Exercise 2: freeze a middle stage
 #
 # Write a forward pass in which `stage2` is frozen, every other part gets its full gradient, and the peak
@@ -642,14 +672,15 @@ print("stage 1 parameters with a gradient:", has_gradient(model.backbone.stage1)
 # ### Play
 #
 # Each change below reruns one real training step, and compares its gradients with a plain model with the
-# same stages frozen by flag. (The graph cannot know your intentions: it calls a stage "cut off" even when
-# you cut it off on purpose, with `no_grad` or `detach`.) Things to try:
+# same stages frozen by flag. Things to try:
 #
-# 1. The panel starts broken. Find two different single clicks that fix it.
+# 1. The panel starts broken. Find two different single clicks that fix it, and look at both in torchviz's style.
 # 2. With `use_reentrant=False`, freeze stage 3 by `detach`. Why do stages 1 and 2 get *part* of their gradient?
 # 3. Find settings that raise an error.
 
 # %%
+from helpers import kit  # so that this cell alone brings the panel back after a restart
+
 kit.checkpoint_panel()
 
 # %% [markdown]
@@ -657,7 +688,9 @@ kit.checkpoint_panel()
 # the stages are checkpointed, so the neck goes on learning. Would you notice the bug from its curve alone?
 
 # %%
-kit.training_panel(data)
+from helpers import kit, load_cifar10  # so that this cell alone brings the panel back after a restart
+
+kit.training_panel(load_cifar10())
 
 # %% [markdown]
 # ## 5. The same bug in disguise
@@ -715,16 +748,7 @@ kit.table(rows, "requires_grad through two epochs")
 # after the first epoch; ours would give it from the start.
 #
 # `use_reentrant=False` would not cure this one. Validate with `eval()` and `no_grad`, and freeze nothing.
-#
-# Other causes fit part of the story. If you meet it, check these too:
-#
-# | If your code | You see |
-# |---|---|
-# | calls `torch.set_grad_enabled(False)` without `with` | `False` from epoch 2 on, then an error in backward |
-# | freezes the layer that feeds a reentrant checkpoint, after epoch 1 | `True`, then `False`, and no error |
-# | checkpoints only `if self.training`, and first calls `train()` in epoch 2 | the same |
-# | writes `torch.no_grad()` without `with` | `True` during evaluation |
-# | prints the flag *inside* a reentrant segment | `False` in forward, `True` in the replay |
+# The course's `docs/scenarios.md` lists other causes that fit part of the story.
 #
 # ## 6. Faster, smaller and worse
 #
@@ -830,8 +854,10 @@ kit.check_encoder_forward(encoder_forward)
 # %% [markdown]
 # ## 7. What `use_reentrant=False` does not cure
 #
-# In either mode, a replay really runs your code again, side effects included. PyTorch restores its own
-# random state first, so dropout drops the same units. It restores nothing else, not even Python's `random`.
+# In either mode, a replay really runs your code again, side effects included. PyTorch first rewinds its own
+# random generator, so dropout drops the same units. It rewinds nothing else, not even Python's `random`. And a GPU
+# has a generator of its own, which is rewound **only if a positional argument of the checkpoint is a tensor on that
+# GPU**. So `checkpoint(block, x=x)` is right on the CPU, and silently gets dropout's gradients wrong on a GPU.
 #
 # BatchNorm has a side effect: each forward pass in training moves its running statistics, which are
 # **buffers** (tensors that a module stores but does not learn). That is why this lesson's models use
@@ -856,10 +882,11 @@ steps = {"plain": batchnorm_step(plainly)}
 steps["checkpointed"] = batchnorm_step(lambda block, v: checkpoint(block, v, use_reentrant=False))
 kit.table(steps, "One step through BatchNorm and dropout")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # The gradient is right, so no gradient check would catch this. But the statistics that `eval()` will use
 # have moved twice, as if BatchNorm's momentum were nearly doubled.
-#
+
+# %% [markdown]
 # To fix it, give the replay spare copies of the buffers to write on. `context_fn` returns two context
 # managers: one for the forward pass, and one for the replay.
 
@@ -957,3 +984,4 @@ audit(model, lambda: broken(model, x).mean())
 # | BatchNorm counts two batches a step | The replay repeats side effects | Give the replay spare buffers |
 # | `modified by an inplace operation` | A segment overwrites its own input | No in-place operation at its start |
 # | Wrong gradients, no error | A `lambda` in a loop replays the last layer | Pass the module itself |
+# | The same, with dropout on a GPU only | No positional argument is on that GPU | Pass the input by position |

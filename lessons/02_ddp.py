@@ -51,7 +51,7 @@ from io import StringIO
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.functional import mse_loss
+from torch.nn.functional import layer_norm, mse_loss
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
@@ -157,7 +157,8 @@ def experiment(Model=kit.Tracker, call=plainly, frames=2, **flags):
 
 # %% [markdown]
 # **Predict.** `head` is used in both frames. In one iteration, does its gradient cross to the other rank once,
-# or twice? Read the timeline from left to right, and count the all-reduces in the bottom lane.
+# or twice? The timeline shows one iteration from left to right, with a bracket over each frame. Count the
+# all-reduces in the bottom lane.
 
 # %%
 healthy = experiment()
@@ -165,7 +166,7 @@ healthy = experiment()
 assert healthy.count("all-reduce") == 3 and not healthy.error
 kit.plot_events(healthy, "What does a healthy iteration look like?")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # Once. Autograd adds up a parameter's contributions from all frames before it writes `.grad`. At that
 # moment the gradient is **ready**, and a hook tells DDP's bookkeeper, the **reducer**. The reducer works by
 # three rules:
@@ -178,7 +179,8 @@ kit.plot_events(healthy, "What does a healthy iteration look like?")
 #    one.)
 #
 # Notice that `recall` is ready first: only frame 2 used it, and backward visits the last frame first.
-#
+
+# %% [markdown]
 # **Predict.** With clips of one frame, `recall` is never used. Which iteration fails?
 
 # %%
@@ -187,11 +189,12 @@ waiting = experiment(frames=1)
 assert waiting.count("all-reduce") == 0
 kit.plot_events(waiting, "What if a parameter is never used?")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # The second. In the first, the reducer waits for `recall` and never sends the bucket, so each rank silently
 # keeps its own gradients. Only the next call of the wrapper notices, by rule 1. **A test of DDP needs more
 # than one iteration.**
-#
+
+# %% [markdown]
 # This is the error's ordinary meaning, and the remedy that its full text suggests is right. With
 # `find_unused_parameters=True`, DDP searches the graph behind the wrapper's output, and stops waiting for any
 # parameter that it does not find.
@@ -286,10 +289,11 @@ def bypass(ddp, frame, previous):
 
 print("all-reduces:", experiment(call=bypass).count("all-reduce"))
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # No error, and no averaging. The wrapper is never called, so the reducer never expects a backward pass, and each
 # rank trains a model of its own. **Call the wrapper, and checkpoint inside it.**
-#
+
+# %% [markdown]
 # ### Exercise 1: one checkpoint for each frame
 #
 # The asker began with one checkpoint around the whole model. That can work, with no edit to the model. Given a
@@ -345,9 +349,29 @@ twice = experiment(InsideReentrant)
 assert "ready only once" in twice.error
 kit.plot_events(twice, "What does a reentrant checkpoint do to shared layers?")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # Twice, which breaks rule 2. Each inner backward knows only its own frame, so it writes `.grad` as if the sum were
 # complete. With `use_reentrant=False` there is one graph and one backward, and `block` is ready once.
+
+# %% [markdown]
+# torchviz shows the same, with one shared weight and two frames.
+
+# %%
+shared = nn.ModuleDict({"block": nn.Linear(2, 2, bias=False)})
+
+
+def two_frames(use_reentrant):
+    guess = torch.ones(1, 2, requires_grad=use_reentrant)  # or lesson 1's bug would cut it all off
+    for _ in range(2):
+        guess = checkpoint(shared.block, guess, use_reentrant=use_reentrant)
+    return draw_graph(guess.sum(), shared, style="torchviz", title=f"use_reentrant={use_reentrant}")
+
+
+two_frames(True).beside(two_frames(False))
+
+# %% [markdown]
+# On the right, both frames lead to one `AccumulateGrad`, which waits for both and reports once. On the left, the
+# outer backward knows nothing of the weight: each `CheckpointFunctionBackward` reports it separately.
 #
 # ## 4. What the two flags do, and what they hide
 #
@@ -387,43 +411,53 @@ for flags in {}, {"find_unused_parameters": True}, {"static_graph": True}:
     print(f"\n{flags or 'no flag'}")
     assert experiment(LostStem, **flags).count("gradient ready", "stem") == 0
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # The error was telling the truth: `stem` gets no gradient. Either flag silences it, and training carries on with a
 # first layer that never learns. **Before you set a flag, find out which parameters are unused, and check that you
 # meant them to be.**
-#
+
+# %% [markdown]
 # ### The whole matrix
 #
 # `ddp_matrix` runs six kinds of checkpoint with each choice of flags, for four iterations on two ranks, and
 # compares the gradients with one process's. "Inside" checkpoints `block`, and "around" the wrapper. Checkpoints are
 # non-reentrant unless the row says otherwise.
 #
-# | Entry | Meaning |
-# |---|---|
-# | ok | Right on both ranks, in every iteration |
-# | WRONG | Backward finished without an error, and left wrong gradients |
-# | unfinished | `Expected to have finished reduction in the prior iteration` |
-# | graph changed | The same error in `static_graph`'s words: `training graph has changed` |
-# | ready twice | `Expected to mark a variable ready only once` |
-# | no graph | `element 0 of tensors does not require grad` |
-#
-# A number in brackets is the iteration that fails, if it is not the first. Each table is one **workload**, a
-# kind of clip. In the first two, every frame uses `recall`. The third is the thread's.
+# Each group of columns is one **workload**, a kind of clip. In the first two, every frame uses `recall`. The third
+# is the thread's.
 
 # %%
-from IPython.display import display
+matrices = {
+    workload: kit.ddp_matrix(workload) for workload in ("one frame", "two frames", "unused in frame 1")
+}
 
-for workload in "one frame", "two frames", "unused in frame 1":
-    matrix = kit.ddp_matrix(workload)
-    assert set(matrix["inside"].values()) == {"ok"}
-    display(kit.table(matrix, f"Workload: {workload} (two gloo ranks on CPU)"))
+assert all(set(matrix["inside"].values()) == {"ok"} for matrix in matrices.values())
+kit.plot_ddp_matrix(matrices)
 
 # %% [markdown]
-# Only one kind of checkpoint is right in every column of every table: **inside, non-reentrant**.
+# Only one kind of checkpoint is right in every column: **inside, non-reentrant**. The row of N is lesson 1's bug
+# again: no input needs a gradient, so the whole model is cut off.
 #
-# "No graph" is lesson 1's bug again: no input needs a gradient, so the whole model is cut off. The row "around"
-# passes the first two tables by luck: no gradient happens to be ready before the last replay. Let the model end
-# by adding a parameter, such as a learned offset, and it fails on a single frame.
+# An error at least stops you. The red cells do not, until the next iteration. Here is the first of them.
+
+
+# %%
+def around_reentrant(ddp, frame, previous):
+    return checkpoint(ddp, frame.clone().requires_grad_(), previous, use_reentrant=True)
+
+
+half_averaged = experiment(call=around_reentrant)
+
+assert half_averaged.count("all-reduce") == 1
+kit.plot_events(half_averaged, "Why are the gradients wrong before any error?")
+
+# %% [markdown]
+# Each replay calls the wrapper and runs a backward of its own, so the reducer takes each *frame* for a whole
+# iteration. Frame 2's is complete, and is averaged. Frame 1's never uses `recall`, so its bucket is never sent, and
+# each rank keeps its own share of that frame. The optimizer would take one wrong step before the error comes.
+#
+# The row "around" passes the first two workloads by luck: no gradient happens to be ready before the last replay.
+# Let the model end by adding a parameter, such as a learned offset, and it fails on a single frame.
 
 
 # %%
@@ -449,6 +483,8 @@ assert experiment(WithOffset, call=around, frames=1).error
 # - Choose no checkpoint and "unused in frame 2". Which flag *causes* an error?
 
 # %%
+from helpers import kit  # so that this cell alone brings the panel back after a restart
+
 kit.ddp_panel()
 
 # %% [markdown]
@@ -535,11 +571,12 @@ kit.table(rows, f"One step on each rank, on {where.type.upper()}")
 traces = {f"{name}, rank 0": results[0]["trace"] for name, results in runs.items()}
 kit.plot_memory(traces, "What does each rank save?")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # No: each rank holds a whole model, and all the activations of its own batch. (It also holds the reducer's
-# buckets, as large again as the gradients. They are older than our measurement, so it does not count them.) For a
+# buckets, as large again as the gradients, and counted with them here.) For a
 # given batch on each rank, DDP saves no memory. The checkpoints do: each green tooth is one frame's replay.
-#
+
+# %% [markdown]
 # And the training is the same, step for step.
 
 # %%
@@ -605,39 +642,42 @@ def talkative(model, image, tracks):
 with kit.expect_error("different metadata"):
     follow(talkative, overwrite)
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # Forward saw 0 tracks and then 5. The first replay, frame 2's, should have seen 5 again, and saw 10. A
 # checkpoint keeps its arguments, but of an object it keeps only a *reference*, and by backward the loop has put
 # the last frame's result in it. (The thread shows an older PyTorch's message for this:
 # `mat1 and mat2 shapes cannot be multiplied`.)
-#
+
+# %% [markdown]
 # ### The silent twin
 #
 # We were lucky that the shapes differed, because shape, type and device are all that PyTorch compares. Many trackers
-# keep a fixed number of tracks.
+# keep a fixed number of tracks, and normalise them.
 #
 # **Predict.** What happens if we always keep five?
 
 
 # %%
 def overwrite_five(tracks, found):
-    tracks.embed = found[:, -5:] + found[:, :5]
+    tracks.embed = layer_norm(found[:, :5], [10])
     return tracks
 
 
 plain_loss, right = follow(plainly, overwrite_five, start=5)
 loss, found = follow(checkpointed, overwrite_five, start=5)
 
-assert not same_gradients(found, right)
+assert gradient_error(found, right) > 0.05
 print(f"loss: {plain_loss:.6f} plain, {loss:.6f} checkpointed")
 errors = {name: gradient_error({name: found[name]}, {name: right[name]}) for name in right}
 worst = max(errors, key=errors.get)
 print(f"no error, but the gradients are off by {gradient_error(found, right):.1%}")
 print(f"that of {worst} is off by {errors[worst]:.0%}")
 
+# %% [markdown] tags=["answer"]
+# The same loss, no error, and wrong gradients: each replay read the *last* frame's tracks, so backward
+# differentiated a computation that the forward pass never made. Only a gradient check finds this.
+
 # %% [markdown]
-# The same loss, no error, and gradients computed from the wrong tracks. Only a gradient check finds this.
-#
 # With `use_reentrant=True`, and images that require a gradient, it is worse still. The replay reads the checkpoint's
 # own output, so its inner backward arrives at the same checkpoint, which replays again, until memory runs out.
 # `limit_nested_backward` in `follow` is there to stop that. **Leave it in.**
@@ -663,7 +703,7 @@ def renew(tracks, found):
 
 
 def renew_five(tracks, found):
-    return kit.Tracks(found[:, -5:] + found[:, :5])
+    return kit.Tracks(layer_norm(found[:, :5], [10]))
 
 
 rows = {}

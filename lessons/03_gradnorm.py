@@ -85,8 +85,11 @@ toy, net = kit.ToyTasks(sigmas=(1, 100), device=device), toy_model()
 small, large = task_norms(net.losses(*toy.batch(100, seed=0)), net.shared.weight)
 print(f"norm of the gradient for W: small task {small:.2f}, large task {large:.2f}")
 
+# %% [markdown] tags=["answer"]
+# Very little: the sum of the two gradients is almost all the large task's.
+
 # %% [markdown]
-# Very little: the sum of the two gradients is almost all the large task's. GradNorm's answer is to train on
+# GradNorm's answer is to train on
 # $\sum_i w_i L_i$, where $L_i$ is task $i$'s loss, and to *learn* the **task weights** $w_i$. We call that sum
 # the **total**. At each step:
 #
@@ -250,11 +253,12 @@ kit.plot_memory(
     {name: measure(method) for name, method in orders.items()}, "What does retaining cost in one step?"
 )
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # Hardly anything. An ordinary step holds all of its activations at the end of forward anyway. As one reply
 # says, the flag only delays their release. But look at the right-hand edge of the middle chart: the
 # step is over, and the activations are still there.
-#
+
+# %% [markdown]
 # **Predict.** What happens over four steps? Does the peak stay, double, or keep growing?
 
 # %%
@@ -265,13 +269,14 @@ for name in "total first", "norms first":
 assert loops["total first"].peak > 1.5 * loops["norms first"].peak
 kit.plot_memory(loops, "What does retaining cost in a loop?")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # It nearly doubles, and then stays. Python evaluates the right of `losses = ...` before it lets go of the old
 # value, so the old graph is alive while the new one is built.
 #
 # `norms_first` uses `retain_graph=True` too, and pays next to nothing. **What matters is that the last
 # backward of a step frees the graph.**
-#
+
+# %% [markdown]
 # ## 3. The real leak
 #
 # Doubling would run out of memory on the second step. The thread's program could last thousands of steps, so
@@ -303,7 +308,7 @@ leaking, *flat = logs.values()
 assert all(leaking.peak > 3 * trace.peak for trace in flat)
 kit.plot_memory(logs, "Which loop leaks?")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # It takes both mistakes. A loss is one number, but it refers to its graph, and a retained graph holds every
 # activation. Log one in each step, and each step leaves a whole graph in memory. Log one in each thousand, and
 # the crash comes much later.
@@ -312,7 +317,8 @@ kit.plot_memory(logs, "Which loop leaks?")
 # But the flag is not innocent: without it the same log keeps only the graph's empty nodes. They do pile up, but
 # they are small and are not tensors, so the peaks on the right stay level. Nor does the flag alone make memory
 # grow.
-#
+
+# %% [markdown]
 # GradNorm has one more place for this mistake: the initial losses, which it keeps for the whole run.
 
 # %%
@@ -358,16 +364,19 @@ kit.table(rows, "How many operations does torchviz draw?")
 # latest loss's history. Here is the same thing with a one-layer model, after three steps.
 
 # %%
-layer, running = nn.Linear(4, 1, bias=False), torch.zeros(())
+layer, running, detached = nn.Linear(4, 1, bias=False), 0, 0
 for _ in range(3):
-    loss = layer(torch.ones(2, 4)).square().mean()
-    running = running + loss
+    loss = layer(torch.ones(2, 4)).mean()
+    running, detached = running + loss, detached + loss.detach()
 
-draw_graph(loss, layer, title="the latest loss").beside(draw_graph(running, layer, title="the running sum"))
+draw_graph(loss, layer, style="torchviz", title="the latest loss").beside(
+    draw_graph(running, layer, style="torchviz", title="the bug: a sum of losses"),
+    draw_graph(detached, style="torchviz", title="the fix: a sum of detached losses"),
+)
 
 # %% [markdown]
-# You have to draw the tensor that is *kept*, and with a list there is no single tensor that grows. It is
-# surer to measure bytes. The trace of the leaking loop knows what was alive at its peak.
+# The sum has a branch for each step; detached, it has no graph at all. So you have to draw the tensor that is
+# *kept*, and with a list there is no single tensor that grows. It is surer to measure bytes. The trace of the leaking loop knows what was alive at its peak.
 
 # %%
 rows = [{"MiB": h.size / MiB, "kind": h.category, "module": h.module} for h in leaking.at_peak[:3]]
@@ -391,7 +400,7 @@ draw_graph(learnable, names=names, title="the weights").beside(
 # %% [markdown]
 # ### Exercise 1: a step that is safe to log
 #
-# Add the weighted total's gradient to `.grad`, and return two things for the log: the values of the losses,
+# Add the weighted total's gradient to whatever `.grad` holds, and return two things for the log: the values of the losses,
 # and the unweighted norms. The check keeps all that you return, and wants a plain step's memory in a loop.
 
 
@@ -441,11 +450,12 @@ for w in (1.0, 1.0), (0.5, 1.5), (1.5, 0.5):
     rows[f"w = {w}"] = {"G₁ found": found[0], "G₁ true": true[0], "G₂ found": found[1], "G₂ true": true[1]}
 kit.table(rows, "The trick as posted")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # Both. With $g_i$ for task $i$'s own gradient, `W.grad` holds $w_1 g_1 + w_2 g_2$. The trick subtracts $g_1$ where it
 # should subtract $w_1 g_1$, and it leaves the weight out of $G_1$ too. Both slips vanish while the weights are
 # 1, which is how they start, so a quick test passes.
-#
+
+# %% [markdown]
 # The reply leaves the weights' update to the reader, and there is a trap in that. These norms have no history,
 # so a balancing loss made from them alone has no path to the weights. That is why ours computes
 # `weights * norms`.
@@ -499,7 +509,7 @@ kit.table(rows, "A gradient of 1")
 #
 # When gradients are accumulated over several batches, `W.grad` may already hold something. Make the trick work
 # in both cases, for any number of tasks. Add the weighted total's gradient to `.grad`, and return the
-# unweighted norms, with one `grad` call fewer than there are tasks.
+# unweighted norms. Call `backward` once, and take one gradient fewer with `grad` than there are tasks.
 
 
 # %% tags=["exercise"]
@@ -596,11 +606,12 @@ for name, method in {
     rows[name] = {"walks through the trunk": len(visits), "peak (MiB)": peak / MiB}
 kit.table(rows, f"One step on {device.type.upper()}")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # Both one-hot methods are correct, and both still retain the graph. The loop pays in time, with a full walk for
 # each task and one for the total. The batched call pays in memory, since every gradient on its way to `W` is
 # three times as large.
-#
+
+# %% [markdown]
 # ## 6. All methods, with and without checkpoints
 #
 # No method has gone *below* a plain step, since each needs the trunk's activations. Lowering those is a job
@@ -630,10 +641,11 @@ kit.plot_bars(
     "What does each method cost?", {"peak memory in a loop (MiB)": peaks, "time of a step (ms)": times}
 )
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # No: checkpoints shrink every bar on the left, but the thread's order still holds two graphs. Norms first costs
 # about the memory of a plain step, with checkpoints or without, and it is also the simplest.
-#
+
+# %% [markdown]
 # Two cautions. `grad` cannot see inside a reentrant checkpoint, or pass through one, so use
 # `use_reentrant=False`.
 
@@ -684,6 +696,8 @@ kit.check_lean_norms(lean_norms)
 # the task whose loss has fallen least (the largest L / L₀).
 
 # %%
+from helpers import kit  # so that this cell alone brings the panel back after a restart
+
 kit.gradnorm_panel()
 
 # %% [markdown]

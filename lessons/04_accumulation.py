@@ -101,20 +101,23 @@ def collect_outputs(reset=None, retain_graph=False):
 with kit.expect_error("a second time"):
     collect_outputs()
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # The first update works. The second has 32 rows instead of 16, because nothing empties `outputs`. And a tensor is
-# more than its rows: it leads back to the graph that made them. Here is the same mistake with a tiny model and
-# one micro-batch to an update.
+# more than its rows: it leads back to the graph that made them.
+
+# %% [markdown]
+# Here is the same mistake with a tiny model and one micro-batch to an update.
 
 # %%
 tiny = nn.Sequential(OrderedDict(first=nn.Linear(2, 2, bias=False), last=nn.Linear(2, 2, bias=False)))
 
 
-def second_loss(retain_graph):
+def second_loss(retain_graph, reset=False, **drawing):
     old = tiny(torch.ones(1, 2))
     old.sum().backward(retain_graph=retain_graph)
     new = tiny(torch.ones(1, 2))
-    return draw_graph(torch.cat([old, new]).sum(), tiny, names={"old rows": old, "new rows": new})
+    outputs = torch.cat([new] if reset else [old, new])
+    return draw_graph(outputs.sum(), tiny, names={"old rows": old, "new rows": new}, **drawing)
 
 
 second_loss(retain_graph=False)
@@ -131,13 +134,14 @@ with kit.expect_error("inplace operation"):
     collect_outputs(retain_graph=True)
 
 # %% [markdown]
-# Same update, different error. Here is the graph again.
+# Same update, different error. Here is the graph again, as torchviz draws it, and beside it the graph that we want.
 
 # %%
-second_loss(retain_graph=True)
+bug = second_loss(retain_graph=True, style="torchviz", title="the bug: the old rows are still there")
+bug.beside(second_loss(retain_graph=False, reset=True, style="torchviz", title="the fix: only the new rows"))
 
 # %% [markdown]
-# Now the old branch still has its tensors. But look at the arrows: both branches read the *same* weights. A
+# This time the old branch has kept its tensors. But look at the arrows on the left: both branches read the *same* weights. A
 # linear layer needs its weight in backward, and saves a reference to it, not a copy. Between the two branches,
 # `optimizer.step()` overwrote that weight in place. The 84 × 10 tensor in the message is the weight of
 # `LeNet`'s last layer, transposed. Autograd sees that it has changed, and refuses to compute a gradient from
@@ -162,11 +166,12 @@ with kit.expect_error("a second time"):
 # %%
 collect_outputs(reset=lambda outputs, targets: (outputs.detach(), targets))
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # Neither. The slice drops the rows and keeps the history. `detach` drops the history and keeps the rows, and that
 # is worse, because nothing fails. The mean runs over ever more stale rows, so the gradient of update $n$ is
 # $n$ times too small.
-#
+
+# %% [markdown]
 # ## 2. Right gradients, no saving
 #
 # Here are three ways to get one update's gradient from a list of micro-batches. `concatenated` is the thread's
@@ -227,14 +232,15 @@ for method in (concatenated, backward_each):
 assert traces["backward_each"].peak < traces["concatenated"].peak
 kit.plot_memory(traces, "Which method saves memory?")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # Both gradients are right, to rounding. The thread's repaired loop trains correctly.
 #
 # But look at its activations. They climb to the large batch's height, because all eight graphs wait for the one
 # backward. The little that it gains is scratch space. **Concatenating outputs saves no activations**, and so it
 # misses the point of accumulation. That is the first bug that the thread overlooks. On the right, each tooth is one
 # micro-batch, freed before the next begins.
-#
+
+# %% [markdown]
 # As the batch grows, only `backward_each` stays level.
 
 # %%
@@ -260,6 +266,8 @@ kit.plot_curves("How does memory grow with the batch?", charts, x="images in an 
 # checkpoint help “concatenate” so much more than the other methods?
 
 # %%
+from helpers import kit  # so that this cell alone brings the panel back after a restart
+
 kit.accumulation_panel()
 
 # %% [markdown]
@@ -304,12 +312,13 @@ kit.plot_curves(
     "Does accumulation train worse?", {"training loss": losses}, x="update", data=data, smooth=100
 )
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # The three curves are one curve. The gap that the author reports **does not appear here**; the thread does not
 # show that large-batch run, so we cannot say what differed. The slow start is real, as the vertical scale
 # shows, but the true batch has it too. (The stored outputs come from a JPEG-compressed copy of CIFAR-10, so
 # your accuracies will differ a little.)
-#
+
+# %% [markdown]
 # ### The loss that is printed
 #
 # The second overlooked bug makes a slow start look slower still. The tutorial prints the mean loss of every 2,000
@@ -363,7 +372,7 @@ rows = {
 assert runs["batch 16, rate 0.004"][1] > max(runs["batch 16, rate 0.001"][1], runs["batch 16, rate 0.1"][1])
 kit.table(rows, f"The same images at each rate, on {device.type.upper()}. Data: {data.label}")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # At 0.004, the loss follows that of the tutorial's batch of 4. (Accuracy is noisy this early in training;
 # `FULL_RUN` gives steadier figures.) A rate of 0.05 leaves the plateau first and then
 # stalls, and at 0.1 the network ends no better than guessing. These stored accuracies, too, are from the
@@ -377,7 +386,8 @@ kit.table(rows, f"The same images at each rate, on {device.type.upper()}. Data: 
 #
 # Linear scaling is a first guess for SGD, not a law. It fails for very large batches, and Adam usually wants a
 # smaller increase.
-#
+
+# %% [markdown]
 # ### Play
 #
 # Each click on **Train** adds a curve. The panel starts with 8 times the tutorial's batch, and 8 times its
@@ -385,7 +395,9 @@ kit.table(rows, f"The same images at each rate, on {device.type.upper()}. Data: 
 # “concatenate”.
 
 # %%
-kit.accumulation_training_panel(data)
+from helpers import kit, load_cifar10  # so that this cell alone brings the panel back after a restart
+
+kit.accumulation_training_panel(load_cifar10())
 
 # %% [markdown]
 # ## 5. The mean of means
@@ -413,11 +425,12 @@ for sizes in ([4, 4, 4, 4], [4, 4, 4, 2]):
     rows[f"sizes {sizes}"] = percent_off((undivided, backward_each), net, micro_batches(sizes))
 kit.table(rows, "How far is the gradient from the large batch's? (%)")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # An error of 300% is a gradient 4 times too large. The other error is subtler. Each micro-batch gets a quarter of
 # the say, so an image in the short one counts 1/8, and the others 1/16. In the large batch, all count 1/14.
 # **A mean of means is not the mean.** Add up *sums*, and divide by the total count.
-#
+
+# %% [markdown]
 # ### Exercise 1: uneven micro-batches
 #
 # `batches` is a list of `(images, labels)` of any sizes. Leave the large batch's gradient in `.grad`, with only
@@ -535,10 +548,13 @@ for name, norm in norms.items():
 assert rows["BatchNorm"]["concatenated"] > 1 > rows["GroupNorm"]["concatenated"]
 kit.table(rows, "How far is the gradient from the large batch's? (%)")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # No: the harm is done in the forward pass, four images at a time. GroupNorm and LayerNorm treat each image alone,
 # and so does BatchNorm in eval mode, which suits fine-tuning with statistics already learned. Training with
-# BatchNorm on micro-batches may still go well, but it is a different computation, and `accumulate` says so.
+# BatchNorm on micro-batches may still go well, but it is a different computation.
+
+# %% [markdown]
+# `accumulate` warns when it meets such a layer.
 
 # %%
 net, _ = fresh()
@@ -583,13 +599,14 @@ for name, checkpoints in zip(points, (False, True), strict=True):
         points[name][f"{32 // size} × {size}"] = time, trace.total_peak
 kit.plot_tradeoff("What does each saving cost? (micro-batches × images in each)", points)
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # Accumulation does no extra arithmetic, so it costs little until the micro-batches are too small to keep the
 # processor busy, as single images are here. On a GPU, expect it far sooner. A checkpoint always pays for a
 # second forward pass. So shrink the micro-batch first. Add checkpoints when that turns slow, when BatchNorm
 # needs a larger batch (lesson 1 shows how to protect its statistics from the replay), or when even one sample
 # does not fit.
-#
+
+# %% [markdown]
 # ### Exercise 3: less than one image
 #
 # Leave the gradient of `chain(images).square().mean()` in `.grad`, using at most three quarters of the memory that

@@ -48,6 +48,7 @@ from functools import partial
 from importlib.metadata import version
 
 import torch
+from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
@@ -154,16 +155,19 @@ warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # le
 
 
 # %%
-def accuracy_after_training(model, forward):
+def train(model, forward=plainly):
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-5 if PRETRAINED else 1e-3, fused=True)
+    losses = []
     for step in range(40):
         batch, answers = kit.bert_batch(16, 6, seed=step, device=device)
         optimizer.zero_grad()
-        cross_entropy(forward(model, *batch), answers).backward()
+        loss = cross_entropy(forward(model, *batch), answers)
+        loss.backward()
         optimizer.step()
+        losses.append(loss.item())
     batch, answers = kit.bert_batch(200, 6, seed=1000, device=device)
     with torch.no_grad():
-        return 100 * (model.eval()(*batch).argmax(1) == answers).float().mean().item()
+        return losses, 100 * (model.eval()(*batch).argmax(1) == answers).float().mean().item()
 
 
 # %% [markdown]
@@ -180,22 +184,37 @@ def under_no_grad(model, ids, mask, segments):
     return model.head(output.pooler_output)
 
 
-rows = {}
+rows, losses = {}, {}
 for name, forward in {"plain": plainly, "the thread": as_in_the_thread, "`no_grad`": under_no_grad}.items():
     model = fresh()
     rows[name] = summary(model, right, forward)
     rows[name]["step (ms)"] = kit.milliseconds(lambda: forward(model, ids, mask, segments).sum().backward())
-    rows[name]["accuracy (%)"] = accuracy_after_training(fresh(), forward)
+    losses[name], rows[name]["accuracy (%)"] = train(fresh(), forward)
 
 assert rows["the thread"]["BERT gradients"].startswith("0 of")
 kit.table(rows, f"Smaller, faster and worse, {ON}")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # Once. The forward pass runs in full; what is missing is backward. The checkpoint's arguments are all
 # integers, so it never enters the graph, and the thread's row matches the `no_grad` row. BERT keeps no
 # activations (smaller), is never differentiated (faster) and never learns (worse).
-#
-# You need not build such a table to find that out. Give `audit` a model and a function that returns the
+
+# %% [markdown]
+# Here are the bug and its fix as torchviz draws them, with a table of two word vectors in place of BERT.
+
+# %%
+tiny = nn.ModuleDict({"bert": nn.Embedding(2, 2), "head": nn.Linear(2, 1, bias=False)})
+
+
+def picture(use_reentrant):
+    loss = tiny.head(checkpoint(tiny.bert, torch.tensor([0, 1]), use_reentrant=use_reentrant)).sum()
+    return draw_graph(loss, tiny, style="torchviz", title=f"use_reentrant={use_reentrant}")
+
+
+picture(True).beside(picture(False))
+
+# %% [markdown]
+# You need no table or picture to find that out. Give `audit` a model and a function that returns the
 # loss. It runs the step as written, and again with every checkpoint turned into a plain call. (Its peaks are lower
 # than the table's, because they leave out what existed before the step, such as the weights.)
 
@@ -214,6 +233,8 @@ report
 #
 # The thread ends on the idea of making the input require a gradient. Integers cannot, so a common
 # workaround is to pass a **dummy**: a float that requires a gradient, and that the function ignores.
+# Make it on the model's device. A checkpoint rewinds a GPU's random generator only if one of its positional arguments
+# is on that GPU. With a dummy on the CPU alone, the replay's dropout differs, and the gradients are silently wrong.
 #
 # **Predict.** These two differ only in where they pick out `pooler_output`. Do both learn?
 
@@ -239,10 +260,13 @@ rows = {"plain": plain} | {f.__name__: summary(fresh(), right, f) for f in (pick
 assert rows["pick_inside"]["same as plain"] and not rows["pick_outside"]["same as plain"]
 kit.table(rows, f"A reentrant checkpoint with a dummy, {ON}")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # The first learns, but its saving has gone; section 4 comes back to that.
 # The second is as broken as before, and this time PyTorch has no warning to give, since an input does require a
-# gradient. The reason is what BERT returns.
+# gradient.
+
+# %% [markdown]
+# The reason is what BERT returns.
 
 # %%
 with torch.no_grad():
@@ -303,7 +327,8 @@ kit.check_reentrant_bert(reentrant_forward)
 # %% [markdown]
 # ## 4. The whole model, or each layer?
 #
-# `use_reentrant=False` needs none of those tricks. It takes integers, keywords and a `ModelOutput`.
+# `use_reentrant=False` needs none of those tricks. It takes integers, keywords and a `ModelOutput`. (Still pass
+# one input by position, for the GPU's generator.)
 
 
 # %%
@@ -345,7 +370,7 @@ traces = {"plain": plain_trace, "whole model": measure(fresh(), whole)[0]}
 traces["each layer"] = measure(checkpoint_layers(fresh()))[0]
 kit.plot_memory(traces, "Where should BERT's checkpoints go?")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # A checkpoint on each layer rebuilds one layer at a time: one green tooth each. A single checkpoint
 # only moves the mountain into backward. The thread's first reply expected that, unless BERT was only one
 # part of the network, as it turned out to be. That matters: whatever comes *after* BERT has freed its
@@ -353,9 +378,17 @@ kit.plot_memory(traces, "Where should BERT's checkpoints go?")
 #
 # (With the pretrained model, parameters and their gradients dwarf the activations of our small batch, so the peak does not
 # move. Activations grow with the batch; those two do not.)
-#
+
+# %% [markdown]
 # The thread's author reported the same speed-up and the same harm from the library's own option. With today's
-# library and `use_reentrant=False` we cannot reproduce that:
+# library and `use_reentrant=False` we cannot reproduce that: the checkpointed run lies on top of the plain one.
+
+# %%
+curves = {"plain": losses["plain"], "the thread's checkpoint": losses["the thread"]}
+curves["each layer checkpointed"], _ = train(checkpoint_layers(fresh()))
+
+torch.testing.assert_close(curves["each layer checkpointed"], curves["plain"], rtol=0.01, atol=0.01)
+kit.plot_curves("Does the checkpointed BERT learn?", {"training loss": curves}, smooth=5)
 
 # %%
 report = audit_step(checkpoint_layers(fresh()))
@@ -377,11 +410,12 @@ rows["enabled, and `train()`"] = each_layer
 assert rows["enabled"]["same as plain"] and rows["enabled"]["runs of a layer"] == 1
 kit.table(rows, f"What does enabling change? One step, {ON}")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # `from_pretrained` returns a model in eval mode, and so does `kit.load_bert`. The library checkpoints only in
 # training mode. Gradients flow in either, so the model learns, but enabling changes nothing. (The first two rows
 # are below section 1's only because dropout is off too.) The same happens if a validation pass calls `eval()` and nothing calls `train()` afterwards.
-#
+
+# %% [markdown]
 # No gradient is wrong here, but `audit` does not call that a pass:
 
 # %%
@@ -416,11 +450,12 @@ for use_reentrant in (True, False):
 assert [row["same as plain"] for row in rows.values()] == [True, True, False, True, True]
 kit.table(rows, f"Frozen BERT with adapters, each layer checkpointed, {ON}")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # In BERT only the adapters are trainable, so the plain row's count is the one to reach. Reentrant checkpoints without the hook
 # lose every adapter: the first layer's output needs no gradient, so neither does the second's, and so on. The
 # head still learns, so the loss can fall and hide the fault.
-#
+
+# %% [markdown]
 # You can install the hook yourself, and it is often recommended. Would it have helped the thread?
 
 # %%
@@ -494,11 +529,12 @@ assert all(row["same as plain"] for row in rows.values())
 assert rows["selective"]["GFLOP"] < rows["each layer"]["GFLOP"]
 kit.table(rows, f"Keeping the linear layers' results, {ON}")
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # It avoids most of the extra arithmetic, and gives back some of the saving. The layers still run twice, but in
 # the replay each `addmm` just hands over the result that was kept. Deciding what to keep costs a Python call for each
 # operation, so time it before you adopt it: on a small model it can cost more than it saves.
-#
+
+# %% [markdown]
 # ### Exercise 3: three layers out of six
 #
 # You can also be selective about layers. Each of `model.bert.encoder.layer` has a flag, `gradient_checkpointing`,
@@ -536,6 +572,8 @@ kit.check_three_layers(checkpoint_three)
 # 3. Checkpoint each layer, and find two settings that defeat it: one loses the gradients, the other the saving.
 
 # %%
+from helpers import kit  # so that this cell alone brings the panel back after a restart
+
 kit.bert_panel()
 
 # %% [markdown]
@@ -545,6 +583,7 @@ kit.bert_panel()
 # |---|---|---|
 # | Smaller, faster and worse | A reentrant checkpoint is given only integers | The library's checkpointing, with `use_reentrant=False` |
 # | The same with a dummy, and no warning | The checkpoint returns a `ModelOutput` | `use_reentrant=False`, or return a tensor |
+# | With a dummy, wrong gradients on a GPU only | No positional argument is on the GPU, so its generator is not rewound | Make the dummy on the model's device |
 # | BERT's outputs are strings | Unpacking a `ModelOutput` gives its keys | Use its attributes |
 # | Right gradients, no saving; layers run twice | One checkpoint holds the whole model | Checkpoint each layer |
 # | Right gradients, no saving; layers run once | The model is in eval mode | `model.train()` |

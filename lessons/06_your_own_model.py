@@ -87,8 +87,7 @@ def first_patient(model, ids):
 
 
 # %% [markdown]
-# **Predict.** Which instrument would you use, and which line will it blame? The graph is no help this time:
-# every layer is reached.
+# The graph is no help this time: every layer is reached.
 
 # %%
 draw_graph(cross_entropy(first_patient(encoder, ids), labels), encoder)
@@ -96,6 +95,8 @@ draw_graph(cross_entropy(first_patient(encoder, ids), labels), encoder)
 # %% [markdown]
 # The symptom compares training with checkpoints and without. That is `audit`'s job. It runs your step as
 # written, then again with every checkpoint turned into a plain call, from the same weights and seeds.
+#
+# **Predict.** Which line will it blame?
 
 # %%
 random.seed(0)
@@ -104,13 +105,16 @@ report = audit(encoder, lambda: cross_entropy(first_patient(encoder, ids), label
 assert not report.ok
 report
 
-# %% [markdown]
-# A finding gives a line, a cause and a fix. `audit` has put the model back as it found it, so you can call it
+# %% [markdown] tags=["answer"]
+# The line that draws from Python's `random`. A finding gives a line, a cause and a fix.
+# `audit` has put the model back as it found it, so you can call it
 # in the middle of real training.
-#
+
+# %% [markdown]
 # ### Exercise 1: fix it
 #
-# Keep the random scaling and the saving, and get the gradients right.
+# Get the gradients right, in at most half of the plain peak. Keep the scaling: in every call, each layer's input is
+# multiplied by a new random number between 0.5 and 1.5.
 
 
 # %% tags=["exercise"]
@@ -165,10 +169,11 @@ report = compare(encoder, lambda m: old_update(m, ids, labels), lambda m: second
 assert not report.ok
 report
 
-# %% [markdown]
+# %% [markdown] tags=["answer"]
 # It points another way. Had the two differed only in size, `compare` would have given the factor. Here the early
 # micro-batches count for less than the last, and no learning rate makes up for that.
-#
+
+# %% [markdown]
 # ### Exercise 2: fix it
 #
 # Leave the same gradient as `old_update` does, in at most half of its memory.
@@ -223,8 +228,11 @@ with track_memory(encoder) as trace:
     third_patient(encoder, batches)
 kit.plot_memory(trace, "Does memory return to where it started?")
 
+# %% [markdown] tags=["answer"]
+# It climbs: something outlives each step.
+
 # %% [markdown]
-# It climbs: something outlives each step. `watch` goes around the loop, and finds out what.
+# `watch` goes around the loop, and finds out what.
 
 # %%
 with watch(encoder) as report:

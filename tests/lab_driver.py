@@ -33,7 +33,6 @@ CHROMIUM_FLAGS = [
 ]
 SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none", "scrollPastEnd": False},
-    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "docmanager-extension/plugin": {"autosave": False},
 }
 PANEL = "window.jupyterapp.shell.currentWidget"

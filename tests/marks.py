@@ -1,4 +1,4 @@
-"""What the tests of the exercises share. A wrong answer must get exactly the causes that are listed for it."""
+"""What the tests of the exercises share. A wrong answer must get exactly the causes listed for it."""
 
 import os
 

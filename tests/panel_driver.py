@@ -10,10 +10,11 @@ def choose(panel, **settings):
         else:
             widget.value = value
     if panel._button is not None:
+        panel._last_click = ({}, 0)  # this is no double click
         panel._button.click()
     if panel._failure is not None:
         raise panel._failure
-    assert panel._output.value == panel._view.html()
+    assert panel._view.html() in panel._output.value
     assert panel._view.verdict
     return panel._view
 

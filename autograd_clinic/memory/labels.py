@@ -37,6 +37,12 @@ class CreatesGraph(NamedTuple):
     value: bool
 
 
+class UnrecordedBackward(NamedTuple):
+    """Whether a backward pass is running whose nodes are not recorded."""
+
+    value: bool
+
+
 class Owned(NamedTuple):
     """The storage at this address is a parameter, a gradient or optimizer state."""
 
@@ -75,7 +81,9 @@ class Labeller(Listener):
         model: nn.Module | None,
         optimizer: Optimizer | None,
         gpus: list[torch.device],
+        attribute_backward: bool,
     ) -> None:
+        self.attribute_backward = attribute_backward
         self.recording, self.note, self.optimizer, self.gpus = recording, recording.note, optimizer, gpus
         self.names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self.owners: dict[int, str] = {}  # id of a parameter -> name of its module
@@ -126,10 +134,15 @@ class Labeller(Listener):
         if not backward.nested:
             self.synchronize()
             self.note(CreatesGraph(backward.create_graph))
+        if not self.attribute_backward:
+            self.note(UnrecordedBackward(True))
+            self.recording.skip_operations()  # a replay's first module ends this, for the rest of that node
 
     def after_backward(self, backward: Backward, error: BaseException | None) -> None:
         if not backward.nested:
             self.synchronize()
+            if not self.attribute_backward:
+                self.note(UnrecordedBackward(False))
             self.note(CreatesGraph(False))
             if backward.create_graph:  # otherwise the gradients are simply what backward leaves behind
                 self._note_owners(self._known_tensors())

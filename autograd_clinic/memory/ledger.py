@@ -4,10 +4,11 @@ import torch
 
 from .._torch.profiler import Event, Memory, Scope
 from ..observe.source import Line
-from .labels import CreatesGraph, Enter, Existing, Leave, Owned, Rebuild, Released
+from .labels import CreatesGraph, Enter, Existing, Leave, Owned, Rebuild, Released, UnrecordedBackward
 from .trace import ACTIVATIONS, GRADIENTS, RECOMPUTED, TEMPORARIES, Block, Change, Measurement, Phase
 
 Origin = tuple[str | None, Line | None]
+_UNKNOWN_NODE = (-1,)
 
 
 def read_events(events: list[Event], device: torch.device) -> Measurement:
@@ -34,11 +35,13 @@ class _Ledger:
         # Who made each backward node. A replay numbers its nodes apart when it runs on another thread.
         self.origins: dict[tuple[bool, int], Origin] = {}
         self.made_in_backward: set[Block] = set()
-        self.create_graph = False
+        self.create_graph = self.unrecorded_backward = False
         self.making_buckets = False  # DDP is, from its call until it calls its module
 
     def read(self, event: Event) -> None:
         _, kind, value, scope = event
+        if self.unrecorded_backward and not scope.nodes:
+            scope = scope._replace(nodes=_UNKNOWN_NODE)
         if kind == "memory":
             if value.device == self.device and value.size > 0:
                 self.allocate(value, scope)
@@ -73,6 +76,9 @@ class _Ledger:
             case Leave():
                 self.making_buckets = False
                 del self.modules[-1:]
+            case UnrecordedBackward(running):
+                self.unrecorded_backward = running
+                self.begin("backward")
             case CreatesGraph(create_graph):
                 self.create_graph = create_graph
             case Existing(Owned(device, address, size, category, module)) if device == self.device:
@@ -101,7 +107,7 @@ class _Ledger:
         for depth in reversed(range(len(scope.nodes))):
             if origin := self.origins.get((depth > 0, scope.nodes[depth])):
                 return origin
-        return None, self.line
+        return None, None if scope.nodes == _UNKNOWN_NODE else self.line
 
     def allocate(self, memory: Memory, scope: Scope) -> None:
         self.release(memory.address, Scope())  # in case a thread that the profiler cannot see freed it

@@ -28,6 +28,7 @@ def track_memory(
     *,
     device: torch.device | str | None = None,
     max_operations: int = 100_000,
+    attribute_backward: bool = True,
 ) -> Iterator[Trace]:
     """Measure the tensor memory that a block of code uses, on CPU or CUDA.
 
@@ -38,6 +39,7 @@ def track_memory(
 
     `model` and `optimizer` let the trace count tensors that exist already. `device` defaults to the
     GPU that the block allocates on, or else the CPU. On CUDA, `torch.cuda`'s peak counters are reset.
+    `attribute_backward=False` is quicker, and does not tell which module and line backward allocates for.
     """
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(
@@ -49,7 +51,7 @@ def track_memory(
     refuse_fake_tensors(() if model is None else model.parameters())
     chosen = choose_device(model, device)
     trace, recording = Trace(), Recording()
-    labeller = Labeller(recording, model, optimizer, _gpus_in_use(chosen))
+    labeller = Labeller(recording, model, optimizer, _gpus_in_use(chosen), attribute_backward)
     limit = OperationLimit(max_operations)
     with profiler_reserved(), listening(limit, labeller), record(recording):
         labeller.synchronize()

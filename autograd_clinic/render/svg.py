@@ -1,9 +1,11 @@
 """Draws a chart small, directly as SVG: matplotlib would take longer than a panel's toggle may."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
 from . import markup
 from .chart import GREY, INK, PALE_INK, Area, Axis, Chart, Line, Mark, alt_text
@@ -62,6 +64,13 @@ def _finite(line: Line) -> Line:
     return line._replace(xs=line.xs[keep], ys=line.ys[keep])
 
 
+def _steps(xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    """The corners of an edge that keeps each value until the next x, as a row of xs and a row of ys."""
+    changes = np.r_[True, np.diff(ys) != 0]
+    changes[-1] = True
+    return np.array([xs[changes].repeat(2)[1:], ys[changes].repeat(2)[:-1]])
+
+
 def _limits(axis: Axis, values: Sequence[np.ndarray], margin: float) -> Limits:
     low = 0 if axis.from_zero else np.concatenate(values).min()
     high = axis.end
@@ -86,10 +95,10 @@ class _Canvas:
         self.xs, self.ys = xs, ys
         self.parts: list[str] = []
 
-    def x(self, value: float) -> float:
+    def x(self, value: Any) -> Any:
         return _LEFT + (_RIGHT - _LEFT) * (value - self.xs[0]) / (self.xs[1] - self.xs[0])
 
-    def y(self, value: float) -> float:
+    def y(self, value: Any) -> Any:
         return _BOTTOM - (_BOTTOM - _TOP) * (value - self.ys[0]) / (self.ys[1] - self.ys[0])
 
     def text(
@@ -98,8 +107,9 @@ class _Canvas:
         """`at` is the point of the text that stands at `x`: 0 for its start, and 1 for its end."""
         self.parts.append(svg_text(x - at * text_width(text, _SIZE, bold), y, text, _SIZE, bold, style))
 
-    def path(self, xs: Iterable[float], ys: Iterable[float], style: str) -> None:
-        steps = " ".join(f"{self.x(x):.1f},{self.y(y):.1f}" for x, y in zip(xs, ys, strict=True))
+    def path(self, xs: ArrayLike, ys: ArrayLike, style: str) -> None:
+        points = np.c_[self.x(np.asarray(xs)), self.y(np.asarray(ys))]
+        steps = " ".join(["%.1f,%.1f"] * len(points)) % tuple(points.ravel().tolist())
         self.parts.append(f'<polyline points="{steps}" {style}/>')
 
     def area(self, area: Area) -> str:
@@ -111,8 +121,8 @@ class _Canvas:
                 f'<pattern id="{name}" width="6" height="6" patternUnits="userSpaceOnUse" '
                 f'patternTransform="rotate(45)"><rect width="4.8" height="6" fill="{area.colour}"/></pattern>'
             )
-        xs, upper, lower = area.xs.repeat(2)[1:], area.upper.repeat(2)[:-1], area.lower.repeat(2)[:-1]
-        self.path(np.r_[xs, xs[::-1]], np.r_[upper, lower[::-1]], f'fill="{paint}"')
+        outline = np.c_[_steps(area.xs, area.upper), _steps(area.xs, area.lower)[:, ::-1]]
+        self.path(outline[0], outline[1], f'fill="{paint}"')
         return f'stroke="{paint}" stroke-width="10"'
 
     def line(self, line: Line) -> str:

@@ -1,6 +1,7 @@
 """Line charts: losses, accuracies, and sizes or times against a setting."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 from autograd_clinic._text import device_text
 from autograd_clinic.data.dataset import Cifar10
-from autograd_clinic.render.chart import LINE_STYLES, Axis, Chart, Line, Plot
+from autograd_clinic.render.chart import LINE_STYLES, Axis, Chart, Line, Plot, Style
 from autograd_clinic.render.png import Png, draw_png
 
 from .._device import lesson_device
@@ -55,17 +56,19 @@ def curves_chart(
     smooth: int = 1,
     log: Collection[str] = (),
     from_zero: bool = False,
+    styles: Mapping[str, Style] | None = None,
 ) -> Chart:
     """What `plot_curves` shows, for either drawer."""
     names = list(dict.fromkeys(name for curves in charts.values() for name in curves))
     if not names:
         raise ValueError("There is nothing to plot. Pass {y label: {line name: values}}.")
+    styles = styles or dict(zip(names, cycle(LINE_STYLES)))
     plots, endings = [], []
     for label, curves in charts.items():
         lines = []
         for name, series in curves.items():
             xs, ys = points(series, smooth)
-            lines.append(Line(name, xs, ys, LINE_STYLES[names.index(name) % len(LINE_STYLES)]))
+            lines.append(Line(name, xs, ys, styles[name]))
             if len(ys):
                 endings.append(f"{label}, {name}: from {ys[0]:.3g} to {ys[-1]:.3g}.")
         x_axis = Axis(x, log=x in log, whole=all((line.xs % 1 == 0).all() for line in lines))

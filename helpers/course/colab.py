@@ -15,11 +15,13 @@ from autograd_clinic.cli.errors import CommandError
 from autograd_clinic.course.set_up import DISTRIBUTION
 
 from .install_cell import code_with_wheel, refresh_notebook, setup_of
+from .learner_copy import hide_answers
 
 
 def with_course(notebook: NotebookNode, lesson: str) -> NotebookNode:
     notebook = refresh_notebook(notebook, lesson, link=None)
     setup_of(notebook).source = _cell()
+    hide_answers(notebook.cells)
     return notebook
 
 

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from autograd_clinic.cli.errors import CommandError
 
+from .learner_copy import learner_copy
+
 RECORD = ".autograd-clinic.json"
 RECORD_VERSION = 1
 
@@ -51,7 +53,7 @@ def copy_notebooks(source: Path, folder: Path) -> dict[str, Status]:
         hashes = _read_record(folder)
         statuses = {}
         for original in sorted(source.glob("*.ipynb")):
-            name, content = original.name, original.read_bytes()
+            name, content = original.name, learner_copy(original.read_bytes())
             status = statuses[name] = _status(folder / name, _hash(content), hashes.get(name))
             if status in (Status.COPIED, Status.REFRESHED):
                 _write(folder / name, content)

@@ -11,6 +11,7 @@ from autograd_clinic.cli.errors import CommandError
 from . import colab, copies
 from .copies import Status
 from .editions import read_notebook, with_solutions
+from .learner_copy import learner_copy
 
 _NEXT = {
     "learner": "Open them in JupyterLab, with a kernel that has the course.",
@@ -47,7 +48,7 @@ def run(edition: str, name: str) -> int:
 
 def _files(edition: str, originals: list[Path]) -> dict[str, bytes]:
     if edition == "learner":
-        return {path.name: path.read_bytes() for path in originals}
+        return {path.name: learner_copy(path.read_bytes()) for path in originals}
     notebooks = {path.stem: read_notebook(path) for path in originals}
     if edition == "html":
         from .reading import pages

@@ -43,6 +43,8 @@ def run(words: list[str]) -> None:
 
     if not _sets(options, "ip"):
         options.append("--ip=127.0.0.1")
+    if not _sets(options, "custom_css") and "--custom-css" not in options:
+        options.append("--custom-css")
     first = min(statuses)
     if statuses[first] is Status.COPIED and not _sets(options, "default_url"):
         options.append(f"--LabApp.default_url=/lab/tree/{quote(first)}")
@@ -87,7 +89,8 @@ def _prefer_course_settings() -> None:
 
     Its `python3` kernel hides any other of that name; Jupyter reads the bare word "python" there as
     the interpreter that it is itself running on. Its `labconfig` keeps widget callbacks on the kernel's
-    main thread: on a subshell they could overlap a running cell's seeding or memory probe.
+    main thread: on a subshell they could overlap a running cell's seeding or memory probe. It also
+    turns off Jupyter's news prompt, and `custom` holds the style sheet that reveals answers.
     """
     settings = str(Path(__file__).resolve().parent / "jupyter")
     for variable in ("JUPYTER_PATH", "JUPYTER_CONFIG_PATH"):

@@ -93,14 +93,15 @@ def check_reentrant_bert(forward: Callable[..., Tensor]) -> str:
     whole = next((one for one in segments if one.reentrant and in_layers <= one.parameters), None)
     if whole is None:
         reentrant = sum(segment.reentrant for segment in segments)
-        made = f"{count_text(reentrant, 'reentrant checkpoint')} and {len(segments) - reentrant} of the other kind"
+        others = len(segments) - reentrant
+        made = f"{count_text(reentrant, 'reentrant checkpoint')} and {others} of the other kind"
         raise Wrong(
             f"The gradients are right, but no one reentrant checkpoint holds all layers: you make {made}."
         )
     if whole.has_dummy:
         raise Wrong(
-            f"The gradients are right, but the checkpoint{at(whole.line)} has a dummy: an argument that requires a",
-            "gradient, and that is no part of the model or has no effect on the result.",
+            f"The gradients are right, but the checkpoint{at(whole.line)} has a dummy: an argument that",
+            "requires a gradient, and that is no part of the model or has no effect on the result.",
         )
     figures = peak_text(answer, case.plain)
     return f"The gradients equal the plain model's. As one segment holds every layer, {figures}."

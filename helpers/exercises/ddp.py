@@ -117,10 +117,10 @@ class _Clips:
         return ""
 
     def _still_waiting(self, which: str, unused: list[str]) -> str:
-        parts = parts_text(unused, self.seen.parameters)
+        start = f"{which} iteration does not use {parts_text(unused, self.seen.parameters)}"
         if self.seen.wrapper and self.seen.wrapper.static_graph:
-            return f"{which} iteration does not use {parts}, and `static_graph=True` promises that all are alike."
-        return f"{which} iteration does not use {parts}, and DDP has not been told to look for unused parameters."
+            return f"{start}, and `static_graph=True` promises that all are alike."
+        return f"{start}, and DDP has not been told to look for unused parameters."
 
     def _why_it_failed(self, error: RuntimeError) -> str | None:
         seen, fault = self.seen, fault_of(str(error))

@@ -1,4 +1,4 @@
-"""Rules that say why gradients are missing or wrong, or why backward failed. Each states what was observed."""
+"""Rules that say why gradients are missing or wrong, or why backward failed. They state what was seen."""
 
 from typing import NamedTuple
 
@@ -54,8 +54,8 @@ def reentrant_without_link(harm: Harm) -> str | None:
         if segment.reentrant and not segment.linked and segment.parameters.intersection(harm.names):
             arguments = "only integers" if segment.only_integers else "no tensor that requires a gradient"
             return (
-                f"A reentrant checkpoint{at(segment.line)} is given {arguments} as its arguments, so autograd "
-                "leaves it out of the graph."
+                f"A reentrant checkpoint{at(segment.line)} is given {arguments} as its arguments, so "
+                "autograd leaves it out of the graph."
             )
     return None
 
@@ -76,8 +76,8 @@ def under_no_grad(harm: Harm) -> str | None:
     if not (names := harm.seen.unrecorded - harm.seen.recorded):
         return None
     return (
-        f"Your code runs {harm.parts(names)} with gradients off, as under `no_grad`. No gradient reaches such a "
-        "part, or passes through it to earlier ones."
+        f"Your code runs {harm.parts(names)} with gradients off, as under `no_grad`. No gradient reaches "
+        "such a part, or passes through it to earlier ones."
     )
 
 

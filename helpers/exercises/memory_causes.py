@@ -20,7 +20,7 @@ _MEANINGS = {
 
 
 class Excess(NamedTuple):
-    """A peak that is too high. `blocks` names the modules that could each have a checkpoint, if any should."""
+    """A peak that is too high. `blocks` names the modules that could each have a checkpoint."""
 
     memory: Trace
     seen: Observations
@@ -65,7 +65,8 @@ def blocks_left_out(excess: Excess) -> str | None:
     sizes = {block: size for block in plain if (size := excess.held(ACTIVATIONS, block))}
     if not excess.seen.segments or not excess.matters(sum(sizes.values())):
         return None
-    return f"{size_text(sum(sizes.values()))} is kept by what runs outside every checkpoint: {names_text([*sizes])}."
+    kept = size_text(sum(sizes.values()))
+    return f"{kept} is kept by what runs outside every checkpoint: {names_text([*sizes])}."
 
 
 @excess_rule
@@ -108,7 +109,7 @@ def batched_grad(excess: Excess) -> str | None:
     walk = next((walk for walk in excess.seen.walks if walk.batched > 1), None)
     if walk is None or not excess.matters(excess.held(TEMPORARIES)):
         return None
-    return f"The batched `grad` call{at(walk.line)} makes each gradient on its way {walk.batched} times as large."
+    return f"The batched `grad` call{at(walk.line)} makes each gradient {walk.batched} times as large."
 
 
 @excess_rule

@@ -18,7 +18,7 @@ from .wording import WHOLE_MODEL, parts_text, percent_text
 RTOL, _ATOL = 1e-3, 1e-4
 REBATCHED = 0.005  # the tolerance for gradients when kernels differ with the batch size, and can tip a ReLU
 
-# Each is a sentence, and what plain PyTorch gives with that mistake. It is said only if the answer gives the same.
+# Each is a sentence, and what plain PyTorch gives with that mistake. It is said if the answer matches.
 GradientMistakes = Mapping[str, Callable[[], Gradients]]
 
 

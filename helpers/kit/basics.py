@@ -3,6 +3,7 @@
 from autograd_clinic.render.memory import plot_memory
 
 from ..charts.curves import plot_curves
+from ..charts.dot import show_dot
 from ..course.torch_settings import prepare
 from ..exercises.checkpointing import check_encoder_forward, check_frozen_forward, check_lean_forward
 from ..expected import expect_error, expect_warning
@@ -34,6 +35,7 @@ __all__ = [
     "prepare",
     "same_gradients",
     "sentiment_batch",
+    "show_dot",
     "table",
     "training_panel",
 ]

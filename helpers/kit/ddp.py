@@ -1,6 +1,7 @@
 """Names from lesson 02."""
 
 from ..charts.events import plot_events
+from ..charts.matrix import plot_ddp_matrix
 from ..exercises.ddp import check_distribute, check_distribute_ragged, check_look
 from ..models.tracker import Tracker, TrackFinder, Tracks, tracker_clip
 from ..panels.ddp import ddp_panel
@@ -18,6 +19,7 @@ __all__ = [
     "ddp_matrix",
     "ddp_panel",
     "limit_nested_backward",
+    "plot_ddp_matrix",
     "plot_events",
     "record_ddp",
     "tracker_clip",

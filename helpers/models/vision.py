@@ -81,3 +81,21 @@ class PyramidNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.neck(*self.backbone(images)))
+
+
+class _Scale(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(1))
+
+    def forward(self, x: Tensor, *more: Tensor) -> Tensor:
+        return self.weight * (torch.cat([x, *more]) if more else x)
+
+
+class MiniaturePyramid(nn.Module):
+    """`PyramidNet`'s six parts, each a product with one weight, for a graph that is small enough to read."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.backbone = nn.ModuleDict({f"stage{number}": _Scale() for number in (1, 2, 3, 4)})
+        self.neck, self.head = _Scale(), _Scale()

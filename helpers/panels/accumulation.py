@@ -8,17 +8,21 @@ import numpy as np
 
 from autograd_clinic._text import size_text
 from autograd_clinic.data.dataset import Cifar10
+from autograd_clinic.memory.trace import GRADIENTS, OPTIMIZER_STATE, PARAMETERS, Trace
 from autograd_clinic.render import markup
 from autograd_clinic.render.memory import memory_chart
 from autograd_clinic.render.svg import draw_svg
 
 from .._device import lesson_device
-from ..charts.curves import curves_chart, measured_on
+from ..charts.curves import measured_on
 from ..scenarios import accumulation
 from ..scenarios.accumulation import Outcome, Settings, failure_kind
 from ..scenarios.gradients import gradient_error
 from .controls import Choice, Control, Slider, Toggle
-from .panel import MOST_RUNS, Panel, Progress, View
+from .curve_log import CurveLog, collect
+from .panel import Panel, Progress
+from .saving import excess_text, share_of, tone_of
+from .view import View
 
 _METHODS = {"one large batch": "large", "concatenate": "concatenate", "backward each": "each"}
 _RESETS = {"new tensors": "new", "never": "never", "slice": "slice", "detach": "detach"}
@@ -45,12 +49,30 @@ def _rows(method: str, size: int, steps: tuple[int, ...] = (1, 2, 4, 8)) -> dict
     }
 
 
-def _failure(error: RuntimeError, settings: Settings) -> View:
+def _failure(error: RuntimeError, *columns: str) -> View:
     kind = failure_kind(error)
     if kind is None:
         raise error
     verdict = f"The second update fails: {_CAUSES[kind]}; reset with new tensors."
-    return View(verdict, "bad", [markup.code(settings.source())], error=str(error))
+    return View(verdict, "bad", columns, error=str(error))
+
+
+def _judge_memory(settings: Settings, trace: Trace, large: Trace) -> tuple[markup.Tone, str]:
+    """For a right gradient: the tone, and why there is no saving if there is none."""
+    fixed = sum(trace.breakdown[name] for name in (PARAMETERS, GRADIENTS, OPTIMIZER_STATE))
+    if settings.method == "large" or settings.steps == 1:
+        reason = "The whole batch runs at once."
+    elif (
+        settings.method == "concatenate" and not settings.checkpointing
+    ):  # it may still need less scratch space
+        reason = "Every micro-batch's graph waits for the one backward, so no activations are saved."
+    elif tone_of(trace, large) == "good":
+        return "good", ""
+    else:
+        reason = f"Weights, gradients and optimizer state are {fixed / trace.total_peak:.0%} of this peak."
+    if settings.retain_graph and not settings.checkpointing:
+        reason += " With `retain_graph=True`, backward frees no activation."
+    return "caution", f"{reason} {excess_text(trace, large)}".strip()
 
 
 def accumulation_panel() -> Panel:
@@ -65,10 +87,12 @@ def accumulation_panel() -> Panel:
         settings = Settings(**values)
         outcome, right = accumulation.second_update(settings, device), large(settings.batch_size)
         if outcome.error is not None:
-            return _failure(outcome.error, settings)
+            return _failure(outcome.error, markup.code(settings.source()))
         assert outcome.trace is not None and right.trace is not None
         error = gradient_error(outcome.gradients, right.gradients)
         peak, large_peak = outcome.trace.total_peak, right.trace.total_peak
+        tone: markup.Tone = "bad"
+        note = ""
         if error > _ROUNDING:
             verdict = (
                 f"No error, but the second gradient is off by {error:.0%}: its loss covers "
@@ -78,12 +102,9 @@ def accumulation_panel() -> Panel:
         elif outcome.holds_history:
             verdict = f"The gradient is right, but {_HISTORY}."
         else:
-            waits = settings.method == "concatenate" and settings.steps > 1 and not settings.checkpointing
-            reason = ": it saves little, because every graph waits for the one backward" if waits else ""
-            verdict = (
-                f"The gradient equals that of one batch of {settings.batch_size}, "
-                f"with {peak / large_peak:.0%} of its peak memory{reason}."
-            )
+            share = f"{share_of(outcome.trace, right.trace):.0%} of its peak memory"
+            verdict = f"The gradient equals that of one batch of {settings.batch_size}, with {share}."
+            tone, note = _judge_memory(settings, outcome.trace, right.trace)
         rows = [
             ("", "your settings", "one large batch"),
             ("rows in the last loss", outcome.rows, right.rows),
@@ -92,50 +113,60 @@ def accumulation_panel() -> Panel:
         ]
         title = "What do two updates need?"
         chart = draw_svg(memory_chart(outcome.trace, title, against=("large batch", large_peak)))
-        tone: markup.Tone = "bad" if error > _ROUNDING or outcome.holds_history else "good"
-        return View(verdict, tone, [markup.code(settings.source()) + markup.table(rows), chart])
+        return View(verdict, tone, [markup.code(settings.source()) + markup.table(rows), chart], note=note)
 
-    # More steps would take a toggle past 300 ms.
+    # More steps would make a toggle feel slow.
     return Panel("Two updates, your settings", _rows("concatenate", 8, steps=(1, 2, 3, 4, 5)), run)
 
 
 def accumulation_training_panel(data: Cifar10) -> Panel:
     """Trains `LeNet` briefly with the chosen settings, and lays the loss over that of earlier runs."""
-    device = lesson_device()
-    runs: dict[str, dict[int, float]] = {}
+    device, log = lesson_device(), CurveLog()
+    batch_sizes: dict[str, int] = {}
 
     def run(lr: float, images: int, progress: Progress, **values: Any) -> View:
         settings = Settings(**values)
-        code, updates = markup.code(settings.source()), max(3, images // settings.batch_size)
+        name, size = _name(settings, lr), settings.batch_size
+        batch_sizes[name], updates = size, images // size
+
+        def columns() -> list[str]:
+            curves = {name: _stretches(losses, batch_sizes[name]) for name, losses in log.losses.items()}
+            chart = log.chart(curves, measured_on(device, data), "images seen") if curves else ""
+            return [markup.code(settings.source()), chart]
+
         try:
-            losses = accumulation.train(settings, lr, data.train, updates, device, progress)
+            losses, stopped = collect(
+                accumulation.train(settings, lr, data.train, updates, device), updates, progress
+            )
         except RuntimeError as error:
-            return _failure(error, settings)
-        if len(losses) < updates:
-            return View(f"Stopped after {len(losses)} updates: {_HISTORY}.", "bad", [code])
-        stretches = np.array_split(losses, min(_POINTS, updates))
-        seen = np.cumsum([len(stretch) for stretch in stretches]) * settings.batch_size
-        name = _name(settings, lr)
-        runs.pop(name, None)
-        runs[name] = {int(x): float(stretch.mean()) for x, stretch in zip(seen, stretches, strict=True)}
-        if len(runs) > MOST_RUNS:
-            del runs[next(iter(runs))]
-        curves, caption = {"training loss": runs}, measured_on(device, data)
-        chart = draw_svg(curves_chart("Do your settings learn?", caption, curves, x="images seen"))
-        last = stretches[-1].mean()
+            return _failure(error, *columns())
+        if len(losses) < updates and not stopped:
+            return View(f"Given up after {len(losses)} updates: {_HISTORY}.", "bad", columns())
+        news = log.add(name, losses)
+        if stopped:
+            return View(f"Stopped after {len(losses)} of {updates} updates.", "neutral", columns(), note=news)
+        *_, last = _stretches(losses, size).values()
         if not math.isfinite(last):
-            return View("The loss is no longer a finite number: lower the rate.", "bad", [code, chart])
+            return View("The loss is no longer a finite number: lower the rate.", "bad", columns(), note=news)
         verdict = (
-            f"After {updates} updates of {settings.batch_size} images at rate {lr:g}, the loss is "
+            f"After {updates} updates of {size} images at rate {lr:g}, the loss is "
             f"{last:.2f}; guessing scores {math.log(10):.2f}."
         )
-        return View(verdict, "neutral", [code, chart])
+        return View(verdict, "neutral", columns(), note=news)
 
     rows = _rows("each", 8) | {
         "Learning rate": [Slider("lr", (0.001, 0.002, 0.004, 0.008, 0.016, 0.05, 0.1), 0.008)],
-        "Images to train on": [Slider("images", (16, 2000, 4000, 8000, 16000, 32000), 8000)],
+        # The least gives the largest batch three updates.
+        "Images to train on": [Slider("images", (384, 2000, 4000, 8000, 16000, 32000), 8000)],
     }
     return Panel("Train with your settings", rows, run, button="Train")
+
+
+def _stretches(losses: list[float], batch_size: int) -> dict[int, float]:
+    """The mean loss of each stretch of updates, by the images seen at its end."""
+    stretches = np.array_split(losses, min(_POINTS, len(losses)))
+    seen = np.cumsum([len(stretch) for stretch in stretches]) * batch_size
+    return {int(x): float(stretch.mean()) for x, stretch in zip(seen, stretches, strict=True)}
 
 
 def _name(settings: Settings, lr: float) -> str:

@@ -1,6 +1,7 @@
 """Lesson 05's panel."""
 
 from functools import cache
+from itertools import product
 from typing import Any
 
 from autograd_clinic.render import markup
@@ -12,7 +13,9 @@ from ..scenarios import bert
 from ..scenarios.bert import Settings, Step
 from ..scenarios.gradients import gradient_error, same_gradients, within
 from .controls import Choice, Control, Toggle
-from .panel import Panel, View
+from .panel import Panel
+from .saving import excess_text, share_of, tone_of
+from .view import View
 
 _PLACES = {
     "all of BERT": "whole",
@@ -29,7 +32,6 @@ _ROWS: dict[str, list[Control]] = {
     "Model": [Toggle("adapters", "frozen, with adapters"), Toggle("evaluating", "eval()")],
 }
 _PARTS = {"embeddings": "bert.embeddings", "layers": "bert.encoder", "pooler": "bert.pooler", "head": "head"}
-_NO_SAVING = 0.9  # of the plain peak; above it, the verdict has to say why so little was saved
 _REFUSED = "PyTorch refuses: only `use_reentrant=False` can checkpoint selectively."
 
 
@@ -50,13 +52,16 @@ def _verdict(settings: Settings, result: Step, plain: Step) -> tuple[str, markup
         return f"No error, but {harm}, because {_why_lost(settings)}.", "bad"
     if not same_gradients(result.gradients, plain.gradients):
         return f"The gradients are off by {gradient_error(result.gradients, plain.gradients):.1%}.", "bad"
-    share = result.trace.total_peak / plain.trace.total_peak
+    share, tone = share_of(result.trace, plain.trace), tone_of(result.trace, plain.trace)
     right = f"The gradients are right, with {share:.0%} of the plain step's peak memory"
     if max(result.runs) == 1:
-        return f"{right}: no layer was replayed, because the library checkpoints only after `train()`.", "bad"
-    if settings.whole and share > _NO_SAVING:
-        return f"{right}: the one replay rebuilds every layer's activations at once.", "neutral"
-    return f"{right}.", "good"
+        right, tone = (
+            f"{right}: no layer was replayed, because the library checkpoints only after `train()`",
+            "bad",
+        )
+    elif settings.whole and tone != "good":
+        right += ": the one replay rebuilds every layer's activations at once"
+    return f"{right}. {excess_text(result.trace, plain.trace)}".strip(), tone
 
 
 def _table(result: Step, plain: Step) -> str:
@@ -81,6 +86,8 @@ def bert_panel() -> Panel:
         return bert.step(settings, device)
 
     def run(**values: Any) -> View:
+        for adapters, evaluating in product((False, True), repeat=2):  # at the start, so that no toggle waits
+            reference(Settings(adapters=adapters, evaluating=evaluating))
         settings = Settings(**values)
         result = bert.step(settings, device)
         code = markup.code(result.source)

@@ -1,7 +1,7 @@
-"""Makes widget callbacks wait for a running cell.
+"""Makes cells and panels take turns.
 
-Some Jupyter set-ups run callbacks on a second thread. One that overlapped a cell would draw from
-the cell's random numbers and appear in the cell's memory probe.
+A long run has a thread of its own, and some Jupyter set-ups give one to every callback. One that overlapped a
+cell would draw from the cell's random numbers.
 """
 
 import threading
@@ -13,14 +13,19 @@ CELL_LOCK = threading.RLock()
 _thread = threading.local()
 
 
+def in_cell() -> bool:
+    """Whether this thread is running a cell."""
+    return getattr(_thread, "in_cell", False)
+
+
 def _cell_starts(*_: object) -> None:
-    if not getattr(_thread, "in_cell", False):
+    if not in_cell():
         CELL_LOCK.acquire()
         _thread.in_cell = True
 
 
 def _cell_ends(*_: object) -> None:
-    if getattr(_thread, "in_cell", False):
+    if in_cell():
         _thread.in_cell = False
         CELL_LOCK.release()
 

@@ -30,6 +30,10 @@ class Toggle:
             f'<label style="margin-right:18px"><input type="checkbox"{checked}> {escape(self.label)}</label>'
         )
 
+    def differs_from(self, value: Any) -> str:
+        """A CSS selector for what the widget holds once it shows another value."""
+        return "input:not(:checked)" if value else "input:checked"
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -53,6 +57,9 @@ class Choice:
             for label, value in self.options.items()
         )
 
+    def differs_from(self, value: Any) -> str:
+        return f"button.mod-active:not(:nth-of-type({self.values.index(value) + 1}))"
+
 
 @dataclass(frozen=True)
 class Slider:
@@ -67,11 +74,18 @@ class Slider:
 
     def widget(self) -> widgets.ValueWidget:
         options = [(f"{stop:g}", stop) for stop in self.stops]
-        return widgets.SelectionSlider(options=options, value=self.default, continuous_update=False)
+        layout = widgets.Layout(width="230px")
+        return widgets.SelectionSlider(
+            options=options, value=self.default, continuous_update=False, layout=layout
+        )
 
     def picture(self) -> str:
         position = list(self.stops).index(self.default)
         return f'<input type="range" max="{len(self.stops) - 1}" value="{position}"> {self.default:g}'
+
+    def differs_from(self, value: Any) -> str:
+        others = (f'[aria-valuenow="{index}.0"]' for index, stop in enumerate(self.stops) if stop != value)
+        return f":is({','.join(others)})"
 
 
 Control = Toggle | Choice | Slider

@@ -11,7 +11,8 @@ from ..scenarios.ddp import ITERATIONS, WORKLOADS, Outcome, Settings
 from ..scenarios.ddp_events import Recording
 from ..scenarios.gradients import TOLERANCE
 from .controls import Choice, Control, Toggle
-from .panel import Panel, View
+from .panel import Panel
+from .view import View
 
 _PLACES = {
     "none": "none",
@@ -87,9 +88,10 @@ def _run(**values: Any) -> View:
         f'<div style="display:flex;flex-wrap:wrap;gap:4px 16px;align-items:flex-start">'
         f'<div style="flex:1 1 540px">{markup.code(settings.source())}</div>{markup.table(rows)}</div>'
     )
+    tone: markup.Tone = "neutral" if settings.placement == "none" else "good"  # without one, nothing is saved
     return View(
         _verdict(outcome, outcome.recording),
-        "good" if outcome.label == "ok" else "bad",
+        tone if outcome.label == "ok" else "bad",
         [plot_events(outcome.recording).html() + details],
         error=outcome.error,
     )

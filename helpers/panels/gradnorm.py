@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 from autograd_clinic._text import size_text
+from autograd_clinic.memory.trace import Trace
 from autograd_clinic.render import markup
 from autograd_clinic.render.memory import memory_chart
 from autograd_clinic.render.svg import draw_svg
@@ -13,7 +14,9 @@ from ..scenarios import gradnorm
 from ..scenarios.gradients import TOLERANCE, same_gradients
 from ..scenarios.gradnorm import METHODS, STEPS, Outcome, Problem, Settings
 from .controls import Choice, Control, Slider, Toggle
-from .panel import Panel, View
+from .panel import Panel
+from .saving import excess_text, share_of, tone_of
+from .view import View
 
 _TASKS = (2, 3, 4, 6)
 _NORM_TOLERANCE = 10 * TOLERANCE  # a subtraction magnifies rounding
@@ -35,7 +38,7 @@ _SECOND_BACKWARD = (
 )
 
 
-def _verdict(outcome: Outcome, given: Problem, plain_peak: int, graph_size: int) -> tuple[str, markup.Tone]:
+def _verdict(outcome: Outcome, given: Problem, plain: Trace, graph_size: int) -> tuple[str, markup.Tone]:
     assert outcome.weighted_norms is not None
     error = float((outcome.weighted_norms / given.weighted_norms - 1).abs().max())
     right = error < _NORM_TOLERANCE
@@ -50,9 +53,9 @@ def _verdict(outcome: Outcome, given: Problem, plain_peak: int, graph_size: int)
     else:
         memory = "no graph's activations outlive their step"
     lean = graphs <= _ONE_GRAPH
-    peak = f"the peak is {outcome.trace.total_peak / plain_peak:.0%} of plain training's"
+    peak = f"the peak is {share_of(outcome.trace, plain):.0%} of plain training's"
     verdict = f"{answer}, {'and' if right == lean else 'but'} {memory}; {peak}."
-    return verdict, "good" if right and sound and lean else "bad"
+    return verdict, tone_of(outcome.trace, plain) if right and sound and lean else "bad"
 
 
 def _table(outcome: Outcome, given: Problem, alpha: float) -> str:
@@ -60,7 +63,7 @@ def _table(outcome: Outcome, given: Problem, alpha: float) -> str:
     targets = gradnorm.targets_for(outcome.weighted_norms, given.ratios, alpha)
     rows = [("task", "w", "L / L₀", "G", "true G", "target", "G should")]
     columns = (given.weights, given.ratios, outcome.weighted_norms, given.weighted_norms, targets)
-    for task, row in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+    for task, row in enumerate(zip(*(column.tolist() for column in columns), strict=True), 1):
         w, ratio, norm, true, target = (f"{value:.2f}" for value in row)
         rows.append((str(task), w, ratio, norm, true, target, "↑ rise" if row[2] < row[4] else "↓ fall"))
     return markup.table(rows, f"What GradNorm makes of it, with alpha = {alpha:g}")
@@ -71,13 +74,13 @@ def gradnorm_panel() -> Panel:
     device = lesson_device()
 
     @lru_cache(maxsize=len(_TASKS))
-    def baseline(tasks: int) -> tuple[Problem, int, dict[bool, int]]:
-        """The problem, plain training's peak, and one graph's size without and with checkpoints."""
+    def baseline(tasks: int) -> tuple[Problem, Trace, dict[bool, int]]:
+        """The problem, plain training's trace, and one graph's size without and with checkpoints."""
         given = gradnorm.problem(tasks, device)
         sizes = {
             on: gradnorm.run(Settings(retain=True, checkpointed=on), given).left_over for on in (False, True)
         }
-        return given, gradnorm.run(Settings(), given).trace.total_peak, sizes
+        return given, gradnorm.run(Settings(), given).trace, sizes
 
     @lru_cache(maxsize=1)  # alpha changes only what is made of the norms
     def measure(settings: Settings, tasks: int) -> Outcome:
@@ -87,7 +90,7 @@ def gradnorm_panel() -> Panel:
         for count in _TASKS:  # all at the start, so that no toggle has to wait for one
             baseline(count)
         settings = Settings(**values)
-        given, plain_peak, graph_sizes = baseline(tasks)
+        given, plain, graph_sizes = baseline(tasks)
         code = markup.code(settings.source())
         try:
             outcome = measure(settings, tasks)
@@ -95,9 +98,12 @@ def gradnorm_panel() -> Panel:
             if not gradnorm.is_second_backward(error):
                 raise
             return View(_SECOND_BACKWARD, "bad", [code], error=str(error))
-        verdict, tone = _verdict(outcome, given, plain_peak, graph_sizes[settings.checkpointed])
+        verdict, tone = _verdict(outcome, given, plain, graph_sizes[settings.checkpointed])
         title = f"What do {STEPS} steps leave behind?"
-        chart = draw_svg(memory_chart(outcome.trace, title, against=("plain peak", plain_peak)))
-        return View(verdict, tone, [code + _table(outcome, given, alpha), chart])
+        chart = draw_svg(memory_chart(outcome.trace, title, against=("plain peak", plain.total_peak)))
+        note = excess_text(outcome.trace, plain)
+        if tone == "caution" and not settings.checkpointed:
+            note = f"{note} Only checkpoints go below plain training.".strip()
+        return View(verdict, tone, [code, chart + _table(outcome, given, alpha)], note=note)
 
     return Panel("Task norms, your way", _ROWS, run)

@@ -1,58 +1,48 @@
 """A panel: controls on top, and below them the result of running PyTorch with those settings."""
 
 import os
+import sys
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from html import escape
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
 
 import ipywidgets as widgets
 import torch
 from IPython.display import display
 
-from autograd_clinic._text import shorten
-from autograd_clinic.render import markup
-from autograd_clinic.render.graph import Graph
+from autograd_clinic._torch.profiler import collector_paused
 
-from .cell_lock import CELL_LOCK, lock_while_cells_run
+from ..course.torch_settings import steady
+from .cell_lock import CELL_LOCK, in_cell, lock_while_cells_run
 from .controls import Control, read
+from .restart_hint import restart_hint
+from .view import View
 
-Progress = Callable[[float], None]
+Progress = Callable[
+    [float | None], None
+]  # takes the share that is done, if known. Raises once Stop is clicked.
 
-MOST_RUNS = 4  # that a training panel overlays; more curves are hard to tell apart
 _FRAME = "1px solid #8886"
-# By default the chosen button is only a shade darker than the others.
-_STYLE = "<style>.clinic-panel .mod-active {font-weight:bold;box-shadow:inset 0 -3px #0072B2}</style>"
+_STYLE = Path(__file__).with_name("panel.css").read_text(encoding="utf-8")
+_CAPTION = "0 0 165px"
+_SAME_CLICK_SECONDS = (
+    0.5  # a click this soon after a run of the same settings was queued, or half of a double
+)
 
 
-@dataclass(frozen=True)
-class View:
-    """A verdict in one sentence, over columns of HTML. `error` is one that the verdict explains."""
-
-    verdict: str
-    tone: markup.Tone = "neutral"
-    columns: Sequence[str] = ()
-    error: str = ""
-
-    def html(self) -> str:
-        columns = "".join(
-            f'<div style="flex:1 1 340px;min-width:0">{column}</div>' for column in self.columns
-        )
-        return (
-            f'<div class="clinic-view" style="line-height:1.4">'
-            f"{markup.box(self.verdict, tone=self.tone, verbatim=shorten(self.error))}"
-            f'<div style="display:flex;flex-wrap:wrap;gap:12px;align-items:flex-start">{columns}</div></div>'
-        )
-
-
-def graph_html(graph: Graph) -> str:
-    return markup.svg_image(graph.svg, repr(graph))
+class Stopped(KeyboardInterrupt):
+    """The learner has clicked Stop."""
 
 
 class Panel:
     """Calls `run(**settings)` after each change, and shows the view that it returns.
 
     `rows` maps a caption to the controls beside it. With a `button`, `run` waits for a click, and is also
-    given `progress`, a function to call with the share of the work that is done.
+    given `progress`.
     """
 
     def __init__(
@@ -66,60 +56,138 @@ class Panel:
         self._title, self._rows, self._run = title, rows, run
         self._controls = {control.name: control for row in rows.values() for control in row}
         self._inputs = {name: control.widget() for name, control in self._controls.items()}
-        self._output = widgets.HTML()
+        self._output, self._status = widgets.HTML(), widgets.HTML()
         self._view = View("")
+        self._shown: dict[str, Any] = {}  # the settings that the view belongs to
         self._failure: Exception | None = None  # a fault in the panel itself, kept for the tests
-        lines = [widgets.HTML(f"{_STYLE}<b>{escape(title)}</b>")]
-        for caption, row in rows.items():
-            label = widgets.Label(caption, layout=widgets.Layout(flex="0 0 165px"))
-            inputs = [self._inputs[control.name] for control in row]
-            lines.append(widgets.HBox([label, widgets.HBox(inputs, layout={"flex_flow": "row wrap"})]))
-        self._button = self._bar = None
+        self._class = f"clinic-{uuid4().hex[:8]}"
+        self._working, self._stopping = False, False
+        self._last_click: tuple[dict[str, Any], float] = ({}, 0.0)  # its settings, and when its run ended
+        self._is_live = False  # a browser shows it
+        self._button = self._stop = None
         if button:
             self._button = widgets.Button(description=button, button_style="primary")
-            self._bar = widgets.FloatProgress(0, max=1)
-            self._button.on_click(self._update)
-            lines.append(widgets.HBox([self._button, self._bar]))
+            self._stop = widgets.Button(
+                description="Stop", disabled=True, layout=widgets.Layout(width="80px")
+            )
+            self._button.on_click(self._clicked)
+            self._stop.on_click(self._stop_clicked)
+        for name, widget in self._inputs.items():
+            widget.add_class(f"clinic-{name}")
+            widget.observe(self._changed, "value")
+        self._widget = self._lay_out()
+        with torch.random.fork_rng(_gpus()), torch.enable_grad():
+            steady()
+        self._update(self._settings())
+
+    def _lay_out(self) -> widgets.VBox:
+        lines = [widgets.HTML(f"<style>{_STYLE}</style><b>{escape(self._title)}</b>")]
+        for caption, row in self._rows.items():
+            label = widgets.Label(caption, layout=widgets.Layout(flex=_CAPTION))
+            inputs = [self._inputs[control.name] for control in row]
+            lines.append(widgets.HBox([label, widgets.HBox(inputs, layout={"flex_flow": "row wrap"})]))
+        if self._button is not None:
+            lines.append(widgets.HBox([self._button, self._stop, self._status]))
+        layout = widgets.Layout(border=_FRAME, padding="4px 12px", max_width="900px")
+        box = widgets.VBox([*lines, self._output], layout=layout)
+        box.add_class("clinic-panel")
+        box.add_class(self._class)
+        return box
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: read(self._controls[name], widget) for name, widget in self._inputs.items()}
+
+    def _changed(self, _: object) -> None:
+        self._mark_if_outdated()
+        if self._button is None:
+            with collector_paused():  # a full collection takes as long as the step itself
+                self._update(self._settings())
+
+    def _clicked(self, _: object) -> None:
+        settings, (last, ended) = self._settings(), self._last_click
+        if self._working or (settings == last and time.monotonic() - ended < _SAME_CLICK_SECONDS):
+            return
+        # On its own thread a run leaves the kernel free to hear Stop. Colab shows no updates from threads.
+        apart = self._is_live and not in_cell() and "google.colab" not in sys.modules
+        self._set_working(True, can_stop=apart)
+        if apart:
+            threading.Thread(target=self._run_clicked, args=[settings], daemon=True).start()
         else:
-            for widget in self._inputs.values():
-                widget.observe(self._update, "value")
-        layout = widgets.Layout(border=_FRAME, padding="8px 12px", max_width="900px")
-        self._widget = widgets.VBox([*lines, self._output], layout=layout)
-        self._widget.add_class("clinic-panel")
-        self._update()
+            self._run_clicked(settings)
 
-    def _update(self, _: object = None) -> None:
-        gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
-        with CELL_LOCK, torch.random.fork_rng(gpus), torch.enable_grad():
-            settings = {name: read(self._controls[name], widget) for name, widget in self._inputs.items()}
-            if self._button is not None:
-                self._button.disabled = True
-                settings["progress"] = self._advance
-                self._advance(0)
-            try:
-                self._view, self._failure = self._run(**settings), None
-            except KeyboardInterrupt:
-                self._view = View("Interrupted. The panel is ready for another run.")
-            except Exception as error:  # ipywidgets would hide it in a log
-                self._failure = error
-                self._view = View(
-                    "The panel itself failed. Restart the kernel and run the cells again.",
-                    "bad",
-                    error=f"{type(error).__name__}: {error}",
-                )
-            finally:
-                if self._button is not None:
-                    self._button.disabled = False
-            self._output.value = self._view.html()
+    def _run_clicked(self, settings: dict[str, Any]) -> None:
+        try:
+            self._update(settings)
+        finally:
+            self._last_click = ({} if self._stopping else settings), time.monotonic()
+            self._set_working(False)
 
-    def _advance(self, share: float) -> None:
-        assert self._bar is not None
-        self._bar.value = round(share * 50) / 50  # a message goes to the browser only when this changes
+    def _set_working(self, working: bool, can_stop: bool = False) -> None:
+        assert self._button is not None and self._stop is not None
+        self._working, self._stopping = working, False
+        self._button.disabled, self._stop.disabled = working, not can_stop
+        self._status.value = ""
+        self._progress(None)
+        self._mark_if_outdated()
+
+    def _stop_clicked(self, _: object) -> None:
+        self._stopping = self._working
+
+    def _progress(self, share: float | None) -> None:
+        if self._stopping:
+            raise Stopped
+        if self._working and self._stop is not None:
+            done = (
+                "" if share is None else f" {5 * int(20 * share)}%"
+            )  # coarse, so that few messages are sent
+            how = " Interrupt the kernel to stop." if self._stop.disabled else ""
+            self._status.value = f'<span role="status">Working…{done}{how}</span>'
+
+    def _update(self, settings: dict[str, Any]) -> None:
+        progress = {} if self._button is None else {"progress": self._progress}
+        self._failure = None
+        try:
+            with CELL_LOCK, torch.random.fork_rng(_gpus()), torch.enable_grad():
+                self._view, self._shown = self._run(**settings, **progress), settings
+        except KeyboardInterrupt as interrupt:
+            if not self._shown and not isinstance(interrupt, Stopped):
+                raise  # there is no panel yet, so it is the cell that the learner interrupts
+            self._show(stopped=True)
+            return
+        except Exception as error:  # ipywidgets would hide it in a log
+            self._failure, self._shown = error, settings
+            advice = "The panel itself failed. Restart the kernel and run the cells again."
+            self._view = View(advice, "bad", error=f"{type(error).__name__}: {error}")
+        self._show()
+
+    def _show(self, stopped: bool = False) -> None:
+        words = "Stopped. The result below is that of the settings before." if stopped else "Working…"
+        if self._button is not None and not stopped:
+            words = "Out of date: the result below is that of other settings."
+        self._output.value = (
+            f'<style>{self._outdated_style()}</style><div class="clinic-result">'
+            f'<div class="clinic-outdated" role="status">{escape(words)}</div>{self._view.html()}</div>'
+        )
+        self._mark_if_outdated()
+
+    def _outdated_style(self) -> str:
+        """The browser compares the controls with the view, so the mark shows while the kernel is busy."""
+        moved = (
+            f":has(.clinic-{n} {self._controls[n].differs_from(value)})" for n, value in self._shown.items()
+        )
+        panel = f".{self._class}:is(.clinic-stale,{','.join(moved)})"
+        return f"{panel} .clinic-view{{opacity:.3}}{panel} .clinic-outdated{{display:block}}"
+
+    def _mark_if_outdated(self) -> None:
+        if self._settings() == self._shown:
+            self._widget.remove_class("clinic-stale")
+        else:
+            self._widget.add_class("clinic-stale")
 
     def _picture(self) -> str:
         """The starting state as plain HTML, from which the notebook build makes a static picture."""
         rows = "".join(
-            f'<div style="display:flex;align-items:center;margin:6px 0"><span style="flex:0 0 165px">'
+            f'<div style="display:flex;align-items:center;margin:6px 0"><span style="flex:{_CAPTION}">'
             f"{escape(caption)}</span><span>{''.join(control.picture() for control in row)}</span></div>"
             for caption, row in self._rows.items()
         )
@@ -142,4 +210,10 @@ class Panel:
             display(bundle, raw=True, metadata={"clinic_panel": True})
         else:
             lock_while_cells_run()
+            self._is_live = True
             display(self._widget)
+            display({"text/html": restart_hint(self._title), "text/plain": ""}, raw=True)
+
+
+def _gpus() -> list[int]:
+    return [torch.cuda.current_device()] if torch.cuda.is_available() else []

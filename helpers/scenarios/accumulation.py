@@ -1,6 +1,6 @@
 """The accumulation loop that fails: three methods, four ways to reset, `retain_graph` and a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -124,7 +124,7 @@ def second_update(settings: Settings, device: torch.device) -> Outcome:
     labels = torch.randint(10, (2, settings.batch_size)).to(device)
     try:
         # Both updates are measured, so that whatever the first leaves behind is counted.
-        with track_memory(loop.net, loop.optimizer) as trace:
+        with track_memory(loop.net, loop.optimizer, attribute_backward=False) as trace:
             loop.update(images[0], labels[0])
             loop.update(images[1], labels[1])
     except RuntimeError as error:
@@ -135,18 +135,11 @@ def second_update(settings: Settings, device: torch.device) -> Outcome:
 
 
 def train(
-    settings: Settings,
-    lr: float,
-    images: Split,
-    updates: int,
-    device: torch.device,
-    progress: Callable[[float], None] = lambda share: None,
-) -> list[float]:
+    settings: Settings, lr: float, images: Split, updates: int, device: torch.device
+) -> Iterator[float]:
     """The loss of each update. A loop that holds history is stopped after two: each would be slower."""
-    loop, losses = Loop(settings, device, lr), []
-    for batch in images.batches(settings.batch_size, steps=updates, device=device):
-        losses.append(loop.update(*batch))
-        progress(len(losses) / updates)
-        if loop.holds_history and len(losses) == 2:
+    loop = Loop(settings, device, lr)
+    for number, batch in enumerate(images.batches(settings.batch_size, steps=updates, device=device), 1):
+        yield loop.update(*batch)
+        if loop.holds_history and number == 2:
             break
-    return losses

@@ -1,7 +1,7 @@
 """The backbone that stops learning: checkpoints, the input's flag and frozen stages, in any combination."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from autograd_clinic.memory import track_memory
 from autograd_clinic.memory.trace import Trace
 
 from ..models import PyramidNet
+from ..models.vision import MiniaturePyramid
 from .gradients import Gradients, gradients, same_gradients, within
 
 STAGES = ("stage1", "stage2", "stage3", "stage4")
@@ -53,7 +54,7 @@ class Settings:
             lines.append(f"map{number} = {call}")
         return "\n".join(lines)
 
-    def forward(self, model: PyramidNet, images: Tensor) -> Tensor:
+    def forward(self, model: PyramidNet | MiniaturePyramid, images: Tensor) -> Tensor:
         names: dict[str, Any] = dict(model.backbone.named_children(), torch=torch, checkpoint=checkpoint)
         names["images"] = images.detach()
         with warnings.catch_warnings():
@@ -95,7 +96,7 @@ def step(settings: Settings, device: torch.device) -> Step:
         return cross_entropy(settings.forward(model, images), labels)
 
     try:
-        with track_memory(model) as trace:
+        with track_memory(model, attribute_backward=False) as trace:
             loss().backward()
     except RuntimeError as error:
         if not is_empty_replay(error):
@@ -116,18 +117,13 @@ def statuses(found: Gradients, reference: Gradients) -> dict[str, Status]:
     return result
 
 
-def train(
-    settings: Settings, images: Split, steps: int, device: torch.device, progress: Callable[[float], None]
-) -> list[float]:
+def train(settings: Settings, images: Split, steps: int, device: torch.device) -> Iterator[float]:
     """The loss at each step. Every call starts from the same weights and sees the same batches."""
     model = _fresh_model(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-    losses = []
     for batch, labels in images.batches(32, steps=steps, device=device):
         optimizer.zero_grad()
         loss = cross_entropy(settings.forward(model, batch), labels)
         loss.backward()
         optimizer.step()
-        losses.append(loss.item())
-        progress(len(losses) / steps)
-    return losses
+        yield loss.item()

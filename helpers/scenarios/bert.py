@@ -122,7 +122,7 @@ def step(settings: Settings, device: torch.device) -> Step:
     with warnings.catch_warnings(), layer_runs(model.bert) as runs:
         warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
         try:
-            with track_memory(model) as trace:
+            with track_memory(model, attribute_backward=False) as trace:
                 exec(forward, names)
                 cross_entropy(names["logits"], labels).backward()
         except ValueError as error:

@@ -1,13 +1,14 @@
 """Checkpoints under DistributedDataParallel: settings in, what two real ranks did out."""
 
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,10 @@ Call = Callable[[Tensor, Tensor | None], Tensor]
 LossOf = Callable[[Any, int, int], Tensor]  # (model or wrapper, rank, iteration) -> loss
 Placement = Literal["none", "block", "stem", "wrapper", "module"]
 
+T = TypeVar("T")
+
 ITERATIONS = 4
+IDLE_SECONDS = 120  # time to think about a panel's result. Two idle ranks hold about 700 MB.
 # For each frame of a clip: does it use `recall`?
 WORKLOADS = {
     "one frame": (True,),
@@ -47,10 +51,31 @@ def fault_of(error: str) -> str:
     return next((name for words, name in reversed(FAULTS.items()) if words in error), "error")
 
 
+class _WarmRanks(Ranks):
+    """They end when they have had no job for a while, and the next job starts them again."""
+
+    _timer: threading.Timer | None = None
+
+    def run(self, fn: Callable[[int, int], T], timeout: float | None = 60) -> list[T]:
+        with self._busy:
+            if self._timer is not None:
+                self._timer.cancel()
+            results = super().run(fn, timeout)
+            self._timer = threading.Timer(IDLE_SECONDS, self._close_if_idle)
+            self._timer.daemon = True
+            self._timer.start()
+            return results
+
+    def _close_if_idle(self) -> None:
+        with self._busy:
+            if threading.current_thread() is self._timer:
+                self.close()
+
+
 @cache
 def warm_ranks() -> Ranks:
     """Two CPU ranks that the panel, the matrix and the checks share. They start at first use."""
-    return Ranks(2, backend="gloo")
+    return _WarmRanks(2, backend="gloo")
 
 
 @contextmanager

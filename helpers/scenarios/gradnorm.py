@@ -135,7 +135,7 @@ def run(settings: Settings, given: Problem) -> Outcome:
         "losses_with": losses_with,
     }
     model.zero_grad()
-    with track_memory(model) as trace:
+    with track_memory(model, attribute_backward=False) as trace:
         exec(settings.source(), names)
     return Outcome(trace, names.get("G"), gradients(model))
 

@@ -454,3 +454,22 @@ def test_ddps_buckets_count_once():
     ].items():
         assert peak == pytest.approx(witnessed, rel=0.005)
         assert gradients == pytest.approx(weights if views else 2 * weights, rel=0.005)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_without_attributing_backward_the_categories_are_the_same(reentrant, device):
+    def measure(**options):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.GELU()) for _ in range(3))).to(device)
+        optimizer = torch.optim.Adam(model.parameters())
+        with track_memory(model, optimizer, **options) as trace:
+            for _ in range(2):
+                x = torch.ones(64, 32, device=device, requires_grad=True)
+                for block in model:
+                    x = block(x) if reentrant is None else checkpoint(block, x, use_reentrant=reentrant)
+                x.square().mean().backward()
+                optimizer.step()
+        return trace.timeline()[1], [phase.name for phase in trace.phases]
+
+    measure()  # allocates cuBLAS's workspace
+    assert measure(attribute_backward=False) == measure()

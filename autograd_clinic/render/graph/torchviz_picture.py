@@ -15,7 +15,7 @@ from ..._interrupts import uninterruptible
 from ..._text import count_text
 from ..._torch.stand_ins import safe_to_read, with_base
 from ...observe.graph import walk
-from ..lettering import monospace_text, monospace_width, printable, shorten_name, text_width
+from ..lettering import monospace_text, monospace_width, printable, shorten_name, text_width, xml_text
 from . import svg_shapes
 from .analysis import GraphAnalysis, Leaf
 from .layout import POINTS_PER_INCH, graphviz_graph
@@ -50,6 +50,12 @@ def check_size(loss: Tensor) -> None:
             f"torchviz would draw {count:,} nodes for this graph, and more than {MOST_NODES} cannot be read. "
             "Leave `style` out for a summary, or draw an earlier tensor or a smaller model."
         )
+
+
+def draw_source(source: str) -> Drawing:
+    """Any result of `make_dot`."""
+    body, width, height, key = _render(source)
+    return Drawing(body, width, height, colour_key=key)
 
 
 def draw_torchviz(analysis: GraphAnalysis) -> Drawing:
@@ -105,7 +111,7 @@ def _render(source: str) -> tuple[str, float, float, tuple[tuple[str, str], ...]
         graph.edge_attr.update(arrowsize=0.6)
         for node in graph.nodes():
             lines = [line.strip() for line in node.attr["label"].replace("\\\\", "\\").split("\n")]
-            labels[str(node)] = lines = list(filter(None, lines))
+            labels[str(node)] = lines = list(filter(None, lines)) or [""]
             colours[str(node)] = node.attr.get("fillcolor") or "lightgrey"
             width = max(monospace_width(line, _SIZE) for line in lines) + 2 * _PAD
             height = float(_LINE * len(lines) + _PAD)
@@ -126,7 +132,7 @@ def _render(source: str) -> tuple[str, float, float, tuple[tuple[str, str], ...]
 
 
 def _element(shape: Any) -> str:
-    attributes = " ".join(f'{name}="{value}"' for name, value in shape.items())
+    attributes = " ".join(f'{name}="{xml_text(value)}"' for name, value in shape.items())
     return f"<{shape.tag.rpartition('}')[2]} {attributes}/>"
 
 
