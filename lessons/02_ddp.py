@@ -678,7 +678,7 @@ print(f"that of {worst} is off by {errors[worst]:.0%}")
 # differentiated a computation that the forward pass never made. Only a gradient check finds this.
 
 # %% [markdown]
-# With `use_reentrant=True`, and images that require a gradient, it is worse still. The replay reads the checkpoint's
+# With `use_reentrant=True`, and images that require a gradient, it can be worse still. The replay reads the checkpoint's
 # own output, so its inner backward arrives at the same checkpoint, which replays again, until memory runs out.
 # `limit_nested_backward` in `follow` is there to stop that. **Leave it in.**
 
@@ -688,8 +688,12 @@ def reentrant(model, image, tracks):
     return checkpoint(model, image, tracks, use_reentrant=True)
 
 
+def first_five(tracks, found):
+    return overwrite(tracks, found[:, :5])
+
+
 with kit.expect_error("might never end"):
-    follow(reentrant, overwrite_five, start=5, pixel_gradients=True)
+    follow(reentrant, first_five, start=5, pixel_gradients=True)
 
 # %% [markdown]
 # ### The fix

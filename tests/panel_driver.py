@@ -1,5 +1,14 @@
 """Works a panel's real widgets, as a browser would."""
 
+import re
+
+
+def assert_tone_agrees_with_the_peak(view):
+    """For right gradients: only a real saving is green, and more than 100% is explained."""
+    percent = int(re.search(r"(\d+)% of", view.verdict)[1])
+    assert view.tone == "caution" or (view.tone == "good" and percent <= 90), view.verdict
+    assert ("It is over 100% because" in view.verdict + view.note) == (percent > 100), view.verdict
+
 
 def choose(panel, **settings):
     """Set some controls, click the button if there is one, and return the view."""

@@ -12,7 +12,7 @@ from .chart import GREY, INK, PALE_INK, Area, Axis, Chart, Line, Mark, alt_text
 from .lettering import svg_text, text_width, wrap
 from .theme import svg_page
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _EDGE = 420, 56, 408, 48, 188, 8
+_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _EDGE = 420, 56, 402, 48, 188, 8
 _SIZE, _TITLE_SIZE, _ROW = 11.5, 14.0, 15
 _Y_MARGIN = 0.06  # of the data's range, so that no line runs along the frame
 _DASHES = {"solid": "none", "dashed": "6 3", "dashdot": "8 3 2 3", "dotted": "2 3", "long": "10 3"}

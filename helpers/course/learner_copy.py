@@ -1,6 +1,6 @@
 """From a committed notebook to the copy that a learner works in.
 
-A question is a Markdown cell with "**Predict.**" in it. The cells tagged "answer" after it explain the result.
+A question is a Markdown cell with "**Predict.**" in it. The next cell tagged "answer" explains the result.
 """
 
 import json

@@ -106,6 +106,11 @@ def _graph(settings: Settings, result: Step, partial: list[str], style: str) -> 
     return graph_html(draw_graph(loss, names=names, title=title, style="torchviz", **known))  # type: ignore[arg-type]
 
 
+def _columns(settings: Settings, result: Step, partial: list[str], style: str, details: str) -> list[str]:
+    graph = _graph(settings, result, partial, style)
+    return [graph, details] if style == "summary" else [graph]  # torchviz's needs the whole width
+
+
 def checkpoint_panel() -> Panel:
     """One training step of `PyramidNet`, rerun whenever a setting changes."""
     device = lesson_device()
@@ -121,15 +126,12 @@ def checkpoint_panel() -> Panel:
         result = backbone.step(settings, device)
         code = markup.code(settings.source())
         if result.trace is None:
-            note = "The graph shows which parts had a gradient when it failed."
-            return View(
-                _EMPTY_REPLAY, "bad", [_graph(settings, result, [], style), code], str(result.error), note
-            )
+            return View(_EMPTY_REPLAY, "bad", _columns(settings, result, [], style, code), str(result.error))
         reference, plain_trace = plain(settings.reference)
         statuses = backbone.statuses(result.gradients, reference)
         partial = [part for part, status in statuses.items() if status == "partial gradient"]
         chart = draw_svg(memory_chart(result.trace, against=("plain peak", plain_trace.total_peak)))
-        columns = [_graph(settings, result, partial, style), code + chart]
+        columns = _columns(settings, result, partial, style, code + chart)
         if harm := _harm(settings, statuses):
             return View(harm, "bad", columns)
         verdict, tone, note = _saving(settings, result.trace, plain_trace)

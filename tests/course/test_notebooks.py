@@ -9,6 +9,8 @@ import helpers
 from helpers import kit
 from helpers.course.build import ROOT, SOURCES, read_lesson
 from helpers.course.editions import has_tag
+from helpers.course.learner_copy import QUESTION, learner_copy
+from helpers.panels.restart_hint import stands_alone
 
 pytestmark = pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.stem)
 
@@ -38,6 +40,32 @@ def test_the_committed_notebook_is_executed_clean_and_readable_on_github(source)
             assert output.metadata["image/png"]["alt"]
     panels = [cell for cell in code if re.search(r"kit\.\w+_panel\(", cell.source)]
     assert all("image/png" in cell.outputs[-1].data for cell in panels)
+
+
+def test_the_learners_copy_hides_each_answer_and_nothing_else(source):
+    original = committed(source)
+    copy = nbformat.reads(learner_copy(nbformat.writes(original).encode()).decode(), as_version=4)
+    nbformat.validate(copy)
+    open_question, questions = False, 0
+    for before, cell in zip(original.cells, copy.cells, strict=True):
+        if has_tag(cell, "answer"):
+            assert open_question and cell.source.startswith("<details") and before.source in cell.source
+            assert QUESTION not in cell.source and "\n#" not in before.source
+            open_question = False
+        elif cell.cell_type == "code":
+            assert len(cell.outputs) == (0 if open_question else len(before.outputs))
+        elif QUESTION in cell.source:
+            assert not open_question
+            open_question, questions = True, questions + 1
+    assert questions >= 3 and not open_question
+
+
+def test_the_bug_and_its_fix_are_drawn_by_torchviz_and_each_panel_can_come_back_alone(source):
+    notebook = committed(source)
+    pictures = [output.data.get("image/svg+xml", "") for output in outputs(notebook) if "data" in output]
+    if not source.name.startswith("06"):  # it shows no thread, and its panel needs the learner's model
+        assert any(picture.count(">AccumulateGrad<") >= 2 and " | " in picture for picture in pictures)
+        assert all(stands_alone(cell.source) for cell in notebook.cells if "_panel(" in cell.source)
 
 
 def test_the_notebook_uses_only_public_names(source):

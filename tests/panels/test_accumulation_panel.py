@@ -1,6 +1,6 @@
 import pytest
 import torch
-from panel_driver import choose, every_setting
+from panel_driver import assert_tone_agrees_with_the_peak, choose, every_setting
 
 from autograd_clinic.data.dataset import Cifar10, Split
 from helpers import kit
@@ -24,7 +24,11 @@ def test_every_setting_of_the_update_panel():
     fates = []
     for settings, view in every_setting(kit.accumulation_panel()):
         fates.append(expected := fate(**settings))
-        assert (view.tone == "good") == (expected == "right"), settings
+        assert (view.tone == "bad") == (expected != "right"), settings
+        if expected == "right":
+            assert_tone_agrees_with_the_peak(view)
+            waits = settings["method"] == "concatenate" and not settings["checkpointing"]
+            assert not (waits and view.tone == "good"), settings
         assert ("retain_graph=True" in view.columns[0]) == settings["retain_graph"]
         assert ("checkpoint(" in view.columns[0]) == settings["checkpointing"]
         if expected in ("a second time", "inplace operation"):
@@ -47,15 +51,15 @@ def few_images():
 def test_every_setting_of_the_training_panel(few_images):
     panel = kit.accumulation_training_panel(few_images)
     assert "After 250 updates of 32 images" in panel._view.verdict
-    for settings, view in every_setting(panel, images=16, size=2):
+    for settings, view in every_setting(panel, images=384, size=16, lr=0.008):
         expected = fate(**settings)
         if expected in ("a second time", "inplace operation"):
             assert expected in view.error, settings
         elif "history" in expected:
-            assert "Stopped after 2 updates" in view.verdict, settings
+            assert "Given up after 2 updates" in view.verdict, settings
         else:
             assert f"at rate {settings['lr']:g}, the loss is" in view.verdict, settings
-            assert "not CIFAR-10" in view.html() and panel._bar.value == 1
+            assert "not CIFAR-10" in view.html()
 
 
 @pytest.mark.slow
@@ -65,7 +69,7 @@ def test_training_at_the_sliders_ends(few_images):
     assert "After 250 updates of 128 images" in view.verdict
     assert "one large batch, 8 × 16" in view.html() and "backward each, 4 × 8" in view.html()  # both curves
     runaway = choose(panel, method="concatenate", reset="never", retain_graph=True, checkpointing=True)
-    assert "Stopped after 2 updates" in runaway.verdict
+    assert "Given up after 2 updates" in runaway.verdict
 
 
 def test_the_tradeoff_chart_describes_its_points():

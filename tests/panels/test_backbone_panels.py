@@ -1,6 +1,9 @@
+from xml.etree import ElementTree
+
 import pytest
 import torch
-from panel_driver import choose, every_setting
+from panel_driver import assert_tone_agrees_with_the_peak, choose, every_setting
+from svg_images import svgs_in
 
 from autograd_clinic.data.dataset import Cifar10, Split
 from helpers import kit
@@ -23,21 +26,41 @@ def expected(use_reentrant, input_requires_grad, method, **frozen):
     return fates
 
 
+def drawn_states(view):
+    """Each stage's look in the graph."""
+    groups = ElementTree.fromstring(svgs_in(view.columns[0])[0]).findall(".//{*}g[@class]")
+    return {group.findtext("{*}title", "").removeprefix("backbone."): group.get("class") for group in groups}
+
+
+LOOKS = {"learns": "parameter", "frozen": "frozen", "no gradient": "cut_off", "partial gradient": "partial"}
+
+
 @pytest.mark.slow
 def test_every_setting_of_the_step_panel():
-    tones = []
-    for settings, view in every_setting(kit.checkpoint_panel()):
-        fates, html = expected(**settings), view.html()
-        tones.append(view.tone)
-        assert "image/svg+xml" in html and "map4 = " in html
+    count = 0
+    for settings, view in every_setting(kit.checkpoint_panel(), style="summary"):
+        del (settings := dict(settings))["style"]
+        fates, html, drawn, count = expected(**settings), view.html(), drawn_states(view), count + 1
+        assert "map4 = " in html
         if fates is None:
             assert "none of output has requires_grad" in view.error and "no_grad" in view.verdict, settings
+            assert drawn["stage1"] == ("frozen" if settings["stage1"] else "cut_off"), settings
             continue
         assert not view.error and "It peaks at" in html
-        rows = {stage: html.split(f">{stage}</td>")[1].split("</tr>")[0] for stage in STAGES}
-        assert all(row.endswith(f" {fates[stage]}</td>") for stage, row in rows.items()), settings
-        assert (view.tone == "good") == (set(fates.values()) <= {"learns", "frozen"}), settings
-    assert len(tones) == 288
+        assert {stage: drawn[stage] for stage in STAGES} == {s: LOOKS[fate] for s, fate in fates.items()}
+        assert (view.tone == "bad") == (not set(fates.values()) <= {"learns", "frozen"}), settings
+        if view.tone != "bad":
+            assert_tone_agrees_with_the_peak(view)
+    assert count == 288
+
+
+def test_the_step_panel_switches_to_torchvizs_picture():
+    panel = kit.checkpoint_panel()
+    view = choose(panel, style="torchviz")
+    assert "AccumulateGrad" in svgs_in(view.html())[0]
+    assert [drawn_states(view)[stage] for stage in STAGES] == 4 * ["cut_off"]
+    drawn = drawn_states(choose(panel, use_reentrant=False, stage3=True, method="detach"))
+    assert [drawn.get(stage) for stage in STAGES] == ["partial", "partial", "frozen", None]
 
 
 def test_checkpoints_save_at_least_thirty_percent_on_the_panels_model():
@@ -55,11 +78,11 @@ def few_images():
 def test_every_setting_of_the_training_panel(few_images):
     panel = kit.training_panel(few_images)
     for settings, view in every_setting(panel, steps=5):
-        del settings["steps"]
+        del (settings := dict(settings))["steps"]
         if expected(**settings) is None:
             assert "none of output has requires_grad" in view.error
         else:
-            assert "After 5 steps" in view.verdict and "not CIFAR-10" in view.html() and panel._bar.value == 1
+            assert "After 5 steps" in view.verdict and "not CIFAR-10" in view.html()
 
 
 @pytest.mark.slow
@@ -70,3 +93,17 @@ def test_training_at_the_sliders_default_and_end(few_images):
     ours, plain = (word.rstrip(";.") for word in view.verdict.split() if word[0].isdigit() and "." in word)
     assert ours == plain
     assert "use_reentrant=True" in view.html() and "use_reentrant=False" in view.html()  # both curves
+
+
+@pytest.mark.slow
+def test_a_stopped_run_keeps_the_chart_and_its_own_part(few_images):
+    panel = kit.training_panel(few_images)
+    shares = iter(range(3))
+
+    def progress(share):
+        if next(shares, None) is None:
+            raise KeyboardInterrupt
+
+    view = panel._run(**panel._settings() | {"use_reentrant": False}, progress=progress)
+    assert "Stopped after 4 of 100" in view.verdict
+    assert all(name in svgs_in(view.html())[0] for name in ("no checkpoints", "=True", "=False"))

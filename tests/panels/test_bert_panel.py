@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from panel_driver import every_setting
+from panel_driver import assert_tone_agrees_with_the_peak, every_setting
 
 from helpers import kit
 
@@ -12,7 +12,7 @@ def expected(where, use_reentrant, workaround, adapters, evaluating):
     """The tone, and words of the verdict, from the rules that the lesson states."""
     if where.startswith("whole"):
         if not use_reentrant or (workaround == "dummy" and where == "whole"):
-            return "neutral", "the one replay"
+            return "caution", "the one replay"
         return "bad", "`ModelOutput`" if workaround == "dummy" else "nothing but integers"
     if evaluating:
         return "bad", "only after `train()`"
@@ -33,6 +33,8 @@ def test_every_setting():
         assert "logits = " in html and ("context_fn" in view.error) == (words == "PyTorch refuses")
         if not view.error:
             assert "It peaks at" in html and ("✗ 0 of" in html) == ("no gradient," in view.verdict)
+        if tone != "bad":
+            assert_tone_agrees_with_the_peak(view)
         if tone == "good":
             assert int(re.search(r"(\d+)%", view.verdict)[1]) < 85 and "2, 2, 2, 2" in html
     assert count == 96

@@ -1,3 +1,5 @@
+import re
+
 import psutil
 import pytest
 from panel_driver import choose, every_setting
@@ -47,7 +49,8 @@ def test_every_setting(capsys):
         assert "refuses the order" not in view.verdict and "part of the gradient" not in view.verdict, (
             settings
         )
-        assert (view.tone == "good") == view.verdict.startswith("Both ranks get")
+        right = "neutral" if settings["placement"] == "none" else "good"
+        assert view.tone == (right if view.verdict.startswith("Both ranks get") else "bad")
         assert bool(view.error) == (" fails in " in view.verdict)
         assert "gloo on CPU" in view.html() and "ddp = DDP(model" in view.html()
     assert count == 400 and not capsys.readouterr().err
@@ -59,3 +62,30 @@ def test_the_panel_recovers_from_a_dead_rank():
     rank.kill()
     rank.wait(30)
     assert choose(panel, placement="block").tone == "good"
+
+
+def test_idle_ranks_end_and_the_next_toggle_starts_them_again(monkeypatch):
+    panel = kit.ddp_panel()
+    monkeypatch.setattr(ddp, "IDLE_SECONDS", 0.2)
+    ranks = [psutil.Process(pid) for pid in ddp.warm_ranks().run(lambda *_: psutil.Process().pid)]
+    ddp.warm_ranks()._timer.join(30)
+    assert not any(rank.is_running() for rank in ranks)
+    assert choose(panel, placement="block").tone == "good"
+
+
+def test_the_timeline_tells_frames_from_iterations():
+    events = ddp.run(ddp.Settings("block")).recording.events
+    calls = [(event.kind, event.frame) for event in events if event.part == "block" and event.frame]
+    assert calls == ddp.ITERATIONS * [("forward", 1), ("forward", 2), ("replay", 2), ("replay", 1)]
+
+
+def test_a_silent_failure_stands_out_in_the_matrix():
+    matrix = {"<row>": {"a": "ok", "b": "WRONG, then unfinished (2)", "c": "ready twice"}}
+    cells = re.findall(
+        r'<td title="[^"]+" style="([^"]*)">(.*?)</td>', kit.plot_ddp_matrix({"w": matrix}).html
+    )
+    assert [text for _, text in cells] == ["✓", "WRONG", "T"]
+    assert len({re.search("background:[^;]*", style)[0] for style, _ in cells}) == 3
+    assert "<row>" not in kit.plot_ddp_matrix({"w": matrix}).html
+    with pytest.raises(TypeError, match="each workload"):
+        kit.plot_ddp_matrix(matrix)

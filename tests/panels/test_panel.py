@@ -7,7 +7,10 @@ from panel_driver import choose, every_setting
 
 from helpers.panels import cell_lock
 from helpers.panels.controls import Choice, Slider, Toggle
-from helpers.panels.panel import Panel, View
+from helpers.panels.curve_log import MOST_CURVES, CurveLog
+from helpers.panels.panel import Panel
+from helpers.panels.restart_hint import stands_alone
+from helpers.panels.view import View
 
 ROWS = {
     "<i>row</i>": [Toggle("on", "<b>on</b>"), Choice("mode", {"off": None, "yes": True, "no": False}, None)],
@@ -49,7 +52,11 @@ def test_a_panel_that_fails_at_the_start_fails_its_cell():
         Panel("", ROWS, lambda **_: 1 / 0)._ipython_display_()
 
 
-def test_a_button_waits_for_its_click_and_survives_an_interrupt():
+def is_stale(panel):
+    return "clinic-stale" in panel._widget._dom_classes
+
+
+def test_a_button_waits_for_its_click_and_an_interrupt_keeps_the_result():
     def run(on, progress, **_):
         progress(0.5)
         if on:
@@ -58,9 +65,59 @@ def test_a_button_waits_for_its_click_and_survives_an_interrupt():
 
     panel = Panel("", ROWS, run, button="Go")
     panel._inputs["on"].value = True
-    assert panel._view.verdict == "done" and panel._bar.value == 0.5
-    assert "Interrupted" in choose(panel).verdict and not panel._button.disabled
-    assert choose(panel, on=False).verdict == "done"
+    assert panel._view.verdict == "done" and is_stale(panel) and "Out of date" in panel._output.value
+    assert choose(panel).verdict == "done" and "Stopped" in panel._output.value and is_stale(panel)
+    assert not panel._button.disabled and not panel._status.value
+    assert choose(panel, on=False).verdict == "done" and not is_stale(panel)
+
+
+def test_a_toggle_marks_the_old_result_before_it_runs():
+    panels, marks = [], []
+    panels.append(Panel("", ROWS, lambda **_: marks.extend(map(is_stale, panels)) or View("done")))
+    choose(panels[0], on=True)
+    assert marks == [True] and not is_stale(panels[0])
+
+
+def test_a_double_click_runs_once_and_stop_ends_a_run_on_its_thread():
+    runs, started = [], threading.Event()
+
+    def run(on, progress, **_):
+        runs.append(threading.current_thread())
+        while on:
+            progress(0.5)
+            started.set()
+        return View("done")
+
+    panel = Panel("", ROWS, run, button="Go")
+    panel._button.click()
+    panel._button.click()
+    assert len(runs) == 2  # one as the panel opened
+    panel._is_live, panel._inputs["on"].value = True, True
+    panel._button.click()
+    assert started.wait(30) and "Working… 50%" in panel._status.value and not panel._stop.disabled
+    panel._button.click()
+    panel._stop.click()
+    runs[-1].join(30)
+    assert len(runs) == 3 and panel._stop.disabled and not panel._button.disabled and not panel._status.value
+
+
+def test_curves_keep_their_looks_and_none_goes_unannounced():
+    log = CurveLog(kept="plain")
+
+    def looks():
+        return {name: curve.style for name, curve in log._curves.items()}
+
+    assert not any(log.add(name, [1.0, 2.0]) for name in ["plain", *"abcdefgh"][:MOST_CURVES])
+    before = looks()
+    assert "longer run" in log.add("a", [1.0]) and log.losses["a"] == [1.0, 2.0] and looks() == before
+    assert "replaces “b”" in log.add("new", [3.0])
+    assert looks() == {"new" if name == "b" else name: style for name, style in before.items()}
+
+
+def test_the_restart_hint_knows_whether_a_cell_stands_alone():
+    assert stands_alone("from helpers import kit, load_cifar10\nkit.training_panel(load_cifar10())")
+    assert not stands_alone("from helpers import kit\nkit.training_panel(data)")
+    assert not any(map(stands_alone, ["kit.ddp_panel()", "%time x", None]))
 
 
 def test_a_callback_on_another_thread_waits_for_the_running_cell():

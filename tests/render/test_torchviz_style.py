@@ -12,7 +12,7 @@ from torchviz import make_dot
 
 from autograd_clinic.render.graph.analysis import GraphAnalysis, Known
 from autograd_clinic.render.graph.torchviz_picture import torchviz_source
-from helpers import draw_graph
+from helpers import draw_graph, kit
 from helpers.models import Encoder, PyramidNet, sentiment_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad", "ignore:distutils")
@@ -133,3 +133,13 @@ def test_refusals_come_with_advice():
         draw_graph(x, style="dot")
     with pytest.raises(ValueError, match="draws every operation"):
         draw_graph(x, style="torchviz", detail="modules")
+
+
+def test_show_dot_displays_a_plain_make_dot():
+    model = tiny()
+    dot = make_dot(model(torch.randn(3, 2)).sum(), dict(model.named_parameters()), show_saved=True)
+    assert sorted(labels(kit.show_dot(dot))) == sorted(
+        " ".join(a.split()) for a, _ in contents(dot.source)[0].elements()
+    )
+    with pytest.raises(TypeError, match="make_dot"):
+        kit.show_dot(model)
