@@ -43,8 +43,6 @@ def run(words: list[str]) -> None:
 
     if not _sets(options, "ip"):
         options.append("--ip=127.0.0.1")
-    if not _sets(options, "custom_css") and "--custom-css" not in options:
-        options.append("--custom-css")
     first = min(statuses)
     if statuses[first] is Status.COPIED and not _sets(options, "default_url"):
         options.append(f"--LabApp.default_url=/lab/tree/{quote(first)}")

@@ -9,6 +9,8 @@ from functools import cache
 
 from IPython import get_ipython
 
+from . import interrupts
+
 CELL_LOCK = threading.RLock()
 _thread = threading.local()
 
@@ -20,7 +22,11 @@ def in_cell() -> bool:
 
 def _cell_starts(*_: object) -> None:
     if not in_cell():
-        CELL_LOCK.acquire()
+        try:
+            CELL_LOCK.acquire()
+        except KeyboardInterrupt:  # IPython would run the cell all the same, beside the run that it waits for
+            interrupts.stop_all()
+            CELL_LOCK.acquire()
         _thread.in_cell = True
 
 

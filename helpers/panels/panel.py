@@ -17,6 +17,7 @@ from IPython.display import display
 from autograd_clinic._torch.profiler import collector_paused
 
 from ..course.torch_settings import steady
+from . import interrupts
 from .cell_lock import CELL_LOCK, in_cell, lock_while_cells_run
 from .controls import Control, read
 from .restart_hint import restart_hint
@@ -111,6 +112,8 @@ class Panel:
         apart = self._is_live and not in_cell() and "google.colab" not in sys.modules
         self._set_working(True, can_stop=apart)
         if apart:
+            interrupts.running.add(self._stop_clicked)
+            interrupts.hear_while_idle()
             threading.Thread(target=self._run_clicked, args=[settings], daemon=True).start()
         else:
             self._run_clicked(settings)
@@ -119,6 +122,7 @@ class Panel:
         try:
             self._update(settings)
         finally:
+            interrupts.running.discard(self._stop_clicked)
             self._last_click = ({} if self._stopping else settings), time.monotonic()
             self._set_working(False)
 
@@ -130,7 +134,7 @@ class Panel:
         self._progress(None)
         self._mark_if_outdated()
 
-    def _stop_clicked(self, _: object) -> None:
+    def _stop_clicked(self, _: object = None) -> None:
         self._stopping = self._working
 
     def _progress(self, share: float | None) -> None:

@@ -12,7 +12,8 @@ CELLS = [
     "from helpers import kit\nkit.checkpoint_panel()",
     """import time
 from helpers.panels.controls import Slider
-from helpers.panels.panel import Panel, View
+from helpers.panels.panel import Panel
+from helpers.panels.view import View
 
 def run(size, progress):
     while size == 4:

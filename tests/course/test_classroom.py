@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 
 import ipywidgets
@@ -16,7 +17,8 @@ from matplotlib.figure import Figure
 
 from helpers import kit
 from helpers.panels.controls import Toggle
-from helpers.panels.panel import Panel, View
+from helpers.panels.panel import Panel
+from helpers.panels.view import View
 from helpers.scenarios import ddp
 
 pytestmark = pytest.mark.slow
@@ -199,15 +201,15 @@ def test_interrupted_training_can_be_run_again(kernel):
         "panel._button.click()\n"
         "before = repr(panel)\n"
         "panel._inputs['steps'].index = 5\n"
-        "panel._bar.observe(lambda change: change.new == 0.02 and print('training', flush=True), 'value')\n"
         "print(panel._button.model_id)"
     )
     click = kernel.send(button, {"method": "custom", "content": {"event": "click"}})
-    kernel.read(click, until="training")
-    kernel.manager.interrupt_kernel()
     kernel.read(click)
-    assert kernel.run("print(panel, panel._button.disabled)").endswith("ready for another run. False")
-    again = "panel._inputs['steps'].index = 0\npanel._button.click()\n"
+    time.sleep(1)  # the kernel is idle now, and the run goes on beside it
+    kernel.manager.interrupt_kernel()
+    assert "Stopped after" in kernel.run("print(panel)")
+    again = "import time\nwhile panel._working: time.sleep(0.01)\n"
+    again += "panel._inputs['steps'].index = 0\npanel._button.click()\n"
     assert (
         kernel.run(again + "print('After 5' in before, repr(panel) == before, measure() == right)")
         == "True True True"

@@ -13,6 +13,7 @@ from helpers.course import copies, reading
 from helpers.course.build import ROOT
 from helpers.course.editions import has_tag
 from helpers.course.install_cell import Link, refresh_notebook
+from helpers.course.learner_copy import hide_answers, learner_copy
 
 pytestmark = pytest.mark.slow
 
@@ -70,8 +71,8 @@ def pages(exported):
 
 @pytest.mark.parametrize("original", ORIGINALS, ids=lambda path: path.stem)
 class TestEachLesson:
-    def test_the_learner_gets_the_notebook_as_it_is(self, exported, original):
-        assert (exported / "learner" / original.name).read_bytes() == original.read_bytes()
+    def test_the_learner_gets_what_lab_gives(self, exported, original):
+        assert (exported / "learner" / original.name).read_bytes() == learner_copy(original.read_bytes())
 
     def test_each_solution_is_code_in_place_of_its_stub(self, exported, original):
         notebook = read(exported / "solutions" / original.name)
@@ -86,9 +87,8 @@ class TestEachLesson:
         nbformat.validate(notebook)
         setup, *code = [cell for cell in notebook.cells if cell.cell_type == "code"]
         assert setup.metadata.cellView == "form" and 50_000 < len(setup.source) < 500_000
-        assert code == [
-            cell for cell in read(original).cells if cell.cell_type == "code" and cell.id != "setup"
-        ]
+        hide_answers(cells := read(original).cells)
+        assert code == [cell for cell in cells if cell.cell_type == "code" and cell.id != "setup"]
 
     def test_a_page_has_every_figure_formula_and_fold(self, pages, original):
         notebook, page = read(original), pages[f"{original.stem}.html"]

@@ -98,7 +98,9 @@ def images():
 
 
 def test_the_methods_train_alike_and_the_threads_print_shows_a_quarter(images):
-    large, *others = (train(Settings(m), 0.001, images, 50, CPU) for m in ("large", "concatenate", "each"))
+    large, *others = (
+        list(train(Settings(m), 0.001, images, 50, CPU)) for m in ("large", "concatenate", "each")
+    )
     assert all(losses == pytest.approx(large, abs=1e-3) for losses in others)
     assert sum(others[0]) / (4 * 50) == pytest.approx(math.log(10) / 4, rel=0.02)
 
@@ -106,7 +108,7 @@ def test_the_methods_train_alike_and_the_threads_print_shows_a_quarter(images):
 @pytest.mark.slow
 def test_linear_scaling_recovers_the_small_batch_and_the_advised_rates_do_not(images):
     def final_loss(steps, lr):
-        losses = train(Settings("large", 4, steps), lr, images, 4000 // steps, CPU)
+        losses = list(train(Settings("large", 4, steps), lr, images, 4000 // steps, CPU))
         return torch.tensor(losses).view(8, -1)[-1].mean().item()
 
     small, unscaled, scaled = final_loss(1, 0.001), final_loss(4, 0.001), final_loss(4, 0.004)
