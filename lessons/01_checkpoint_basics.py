@@ -157,6 +157,9 @@ plain = draw_graph(block(v).sum(), block, title="plain")
 plain.beside(draw_graph(loss, block, title="checkpointed"))
 
 # %% [markdown]
+# The operations are the same. What differs is the tensors that they saved: kept on the left, dropped on the right.
+# (PyTorch calls an operation's first input `self`, and its output `result`.)
+#
 # ### The trade, measured
 #
 # Back to the chain. `measure` runs one forward and backward pass, and returns the memory trace and the
@@ -346,7 +349,9 @@ tiny = nn.Sequential(OrderedDict(backbone=nn.Linear(2, 2, bias=False), head=nn.L
 
 def picture(image, use_reentrant):
     loss = tiny.head(checkpoint(tiny.backbone, image, use_reentrant=use_reentrant)).sum()
-    return draw_graph(loss, tiny, style="torchviz", title=f"use_reentrant={use_reentrant}")
+    return draw_graph(
+        loss, tiny, names={"image": image}, style="torchviz", title=f"use_reentrant={use_reentrant}"
+    )
 
 
 left, right = picture(torch.ones(1, 2), True), picture(torch.ones(1, 2), False)
@@ -459,8 +464,9 @@ kit.table({f.__name__: who_learns(f, x) for f in (require_on_input, require_on_o
 # `requires_grad` read `True` and leaves the backbone just as cut off: it starts a new graph there, and
 # restores no history.
 #
-# The first cure also shows the other way in which torchviz misleads. This backbone learns, and still has no blue
-# box: a reentrant checkpoint is one node, whatever it holds.
+# The first cure also shows the other way in which torchviz misleads. This backbone learns, yet torchviz draws no
+# box for it: a reentrant checkpoint is one node, whatever it holds. (The image is orange, and tied to that node by a
+# plain line, because the checkpoint has saved it.)
 
 # %%
 picture(torch.ones(1, 2, requires_grad=True), use_reentrant=True)
@@ -827,7 +833,7 @@ kit.plot_memory(traces, "What does one checkpoint around everything save?")
 # ### Exercise 3: checkpoint the encoder properly
 #
 # Get the plain model's gradients in at most half of its memory. The body is `model.body.embedding`
-# followed by each of `model.body.layers`; the head takes the mean over dimension 1, the words.
+# followed by each of `model.body.layers`; give the head the mean over dimension 1, the words.
 
 
 # %% tags=["exercise"]

@@ -224,7 +224,7 @@ kit.plot_events(broken, "What does a checkpoint around the wrapper do?")
 #
 # 1. Frame 2 is replayed. A replay runs whatever you gave to `checkpoint`, so it calls the wrapper. No gradient
 #    is ready yet, and the reducer does not mind.
-# 2. `recall` reports ready. The reduction has begun.
+# 2. `recall` reports ready. The reducer now waits for the rest of its bucket.
 # 3. Frame 1 is replayed, and calls the wrapper again. The reducer takes this for a new iteration, and by rule 1
 #    it complains that the last one is unfinished.
 #
@@ -361,17 +361,20 @@ shared = nn.ModuleDict({"block": nn.Linear(2, 2, bias=False)})
 
 
 def two_frames(use_reentrant):
-    guess = torch.ones(1, 2, requires_grad=use_reentrant)  # or lesson 1's bug would cut it all off
+    guess = start = torch.ones(1, 2, requires_grad=use_reentrant)  # or lesson 1's bug would cut it all off
     for _ in range(2):
         guess = checkpoint(shared.block, guess, use_reentrant=use_reentrant)
-    return draw_graph(guess.sum(), shared, style="torchviz", title=f"use_reentrant={use_reentrant}")
+    return draw_graph(
+        guess.sum(), shared, names={"input": start}, style="torchviz", title=f"use_reentrant={use_reentrant}"
+    )
 
 
 two_frames(True).beside(two_frames(False))
 
 # %% [markdown]
-# On the right, both frames lead to one `AccumulateGrad`, which waits for both and reports once. On the left, the
-# outer backward knows nothing of the weight: each `CheckpointFunctionBackward` reports it separately.
+# On the right, both frames lead to the weight's one `AccumulateGrad`, which waits for both and reports once. On the
+# left the weight is not in the graph at all, only the input is. Each `CheckpointFunctionBackward` reports the weight
+# separately. (Orange marks the inputs that those nodes have saved.)
 #
 # ## 4. What the two flags do, and what they hide
 #
@@ -391,6 +394,8 @@ assert not counted.error
 kit.plot_events(counted, "How does static_graph cope with two reports?")
 
 # %% [markdown]
+# `block` still reports twice, but now the reducer expects that, and sends the bucket once.
+#
 # Both flags teach DDP to accept a parameter that has no gradient. Neither can ask *why* it has none. So let us bring
 # back the bug from lesson 1: a reentrant checkpoint around the first layer, whose input needs no gradient.
 #
@@ -423,8 +428,9 @@ for flags in {}, {"find_unused_parameters": True}, {"static_graph": True}:
 # compares the gradients with one process's. "Inside" checkpoints `block`, and "around" the wrapper. Checkpoints are
 # non-reentrant unless the row says otherwise.
 #
-# Each group of columns is one **workload**, a kind of clip. In the first two, every frame uses `recall`. The third
-# is the thread's.
+# Each group of columns is one **workload**, a kind of clip. The third is the one that we have used so far, and the
+# thread's. The first two are easier: their first frame is given zeros as its previous guess, so that no parameter is
+# ever unused.
 
 # %%
 matrices = {
@@ -436,7 +442,8 @@ kit.plot_ddp_matrix(matrices)
 
 # %% [markdown]
 # Only one kind of checkpoint is right in every column: **inside, non-reentrant**. The row of N is lesson 1's bug
-# again: no input needs a gradient, so the whole model is cut off.
+# again: no input needs a gradient, so the whole model is cut off. And `find_unused_parameters` can *cause* a T, as
+# on one frame: it cannot see into a reentrant checkpoint, so it writes `block` off, and then `block` reports.
 #
 # An error at least stops you. The red cells do not, until the next iteration. Here is the first of them.
 
@@ -455,6 +462,7 @@ kit.plot_events(half_averaged, "Why are the gradients wrong before any error?")
 # Each replay calls the wrapper and runs a backward of its own, so the reducer takes each *frame* for a whole
 # iteration. Frame 2's is complete, and is averaged. Frame 1's never uses `recall`, so its bucket is never sent, and
 # each rank keeps its own share of that frame. The optimizer would take one wrong step before the error comes.
+# (`find_unused_parameters` stops the wait for `recall`, which is the one tick among them.)
 #
 # The row "around" passes the first two workloads by luck: no gradient happens to be ready before the last replay.
 # Let the model end by adding a parameter, such as a learned offset, and it fails on a single frame.
@@ -535,8 +543,10 @@ def train(Model, rank, world_size):
     here = "cuda" if dist.get_backend() == "nccl" else "cpu"
     torch.manual_seed(0)
     ddp = DDP(Model(width=64).to(here))
-    with track_memory(ddp) as trace:
-        clip_loss(ddp, kit.tracker_clip(rank, frames=8, size=1024, device=here)).backward()
+    for _ in range(3):  # the last is measured, once PyTorch and DDP have settled
+        ddp.zero_grad()
+        with track_memory(ddp) as trace:
+            clip_loss(ddp, kit.tracker_clip(rank, frames=8, size=1024, device=here)).backward()
     first, losses = gradients(ddp.module), []
     optimizer = torch.optim.Adam(ddp.parameters(), lr=3e-3)
     for step in range(60):

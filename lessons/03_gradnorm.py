@@ -674,7 +674,7 @@ def lean_norms(model, x, targets, weights):
 kit.check_lean_norms(lean_norms)
 
 # %% [markdown] tags=["hint"]
-# Cut `model.trunk` into a few segments, and call `model.shared` plainly. Then take the norms first.
+# Cut `model.trunk` into a few segments (not every number is good enough), and call `model.shared` plainly. Then take the norms first.
 
 
 # %% tags=["solution"]

@@ -123,7 +123,7 @@ def summary(model, right, forward=plainly):
 
 
 ON = f"on {device.type.upper()}"
-plain_trace, right, _ = measure(fresh())
+_, right, _ = measure(fresh())
 plain = summary(fresh(), right)
 kit.table({"plain": plain}, f"One step, {ON}")
 
@@ -283,7 +283,9 @@ print(f"unpacking it gives {first!r} and {second!r}")
 
 # %%
 model = fresh()
-tensor = draw_graph(pick_inside(model, ids, mask, segments).sum(), model, title="returns a tensor")
+tensor = draw_graph(
+    pick_inside(model, ids, mask, segments).sum(), model, names={"dummy": dummy}, title="returns a tensor"
+)
 wrapped = draw_graph(pick_outside(model, ids, mask, segments).sum(), model, title="returns a ModelOutput")
 assert wrapped.cut_off
 tensor.beside(wrapped)
@@ -366,7 +368,7 @@ assert each_layer["activations (MiB)"] < 0.5 * rows["whole model"]["activations 
 kit.table(rows, f"Non-reentrant checkpoints, {ON}")
 
 # %%
-traces = {"plain": plain_trace, "whole model": measure(fresh(), whole)[0]}
+traces = {"plain": measure(fresh())[0], "whole model": measure(fresh(), whole)[0]}
 traces["each layer"] = measure(checkpoint_layers(fresh()))[0]
 kit.plot_memory(traces, "Where should BERT's checkpoints go?")
 

@@ -120,11 +120,10 @@ def _phases(marks: list[Event], step: float, bottom: int, failed: bool) -> list[
 def _frames(marks: list[Event], step: float) -> list[str]:
     """A bracket over the events of each frame's forward pass, and of each frame's replay."""
     parts, x = [], float(_LEFT)
-    for (kind, frame), run in groupby(marks, lambda mark: (mark.kind, mark.frame)):
+    for (_, frame), run in groupby(marks, lambda mark: (mark.kind, mark.frame)):
         width = step * len(list(run))
         if frame:
-            names = [f"frame {frame}", str(frame)]
-            label = _fitting(width, *([f"frame {frame} again", *names] if kind == "replay" else names))
+            label = _fitting(width + 8, f"frame {frame}", str(frame))
             parts.append(
                 f'<path d="M{x + 3:.1f} {_TOP + 2}v-4h{width - 6:.1f}v4" fill="none" stroke="#999"/>'
             )

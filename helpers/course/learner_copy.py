@@ -7,7 +7,7 @@ import json
 from base64 import b64decode
 from typing import Any
 
-from autograd_clinic.render.markup import png_image
+from autograd_clinic.render.markup import png_image, svg_image
 
 QUESTION = "**Predict.**"
 # In `autograd-clinic lab`, a style sheet opens this once the cell above has output.
@@ -29,6 +29,10 @@ def learner_copy(content: bytes) -> bytes:
             about = output["metadata"].get("image/png", {})
             html = png_image(b64decode("".join(png)), about.get("alt", ""), about.get("width"))
             output["data"].setdefault("text/html", html)
+        elif svg := output.get("data", {}).get("image/svg+xml"):  # an untrusted notebook hides a bare SVG
+            output["data"].setdefault(
+                "text/html", svg_image("".join(svg), "".join(output["data"]["text/plain"]))
+            )
     if notebook == json.loads(content):
         return content
     return f"{json.dumps(notebook, indent=1, ensure_ascii=False)}\n".encode()

@@ -34,7 +34,10 @@ def samples_lost(first_layer: str, samples: int, harm: Harm) -> str | None:
     """The rule for any accumulation: each sample has to be run, and its gradient has to stay."""
     if "cleared" in harm.seen.between_walks:
         return "Your code clears `.grad` between two `backward` calls, which loses the earlier micro-batches."
-    run = sum(harm.seen.calls.get(first_layer, []))
+    sizes, walks = harm.seen.calls.get(first_layer, []), len(harm.seen.walks)
+    if 0 < walks < len(sizes) and harm.seen.most_waiting[first_layer] == 1:
+        return f"You run {len(sizes)} forward passes, and call `backward` on only {walks} of them."
+    run = sum(sizes)
     return f"There are {samples} samples, and the model is run on {run}." if run not in (0, samples) else None
 
 
@@ -78,7 +81,9 @@ def check_ragged_backward(backward: Callable[[nn.Module, Batches], object]) -> s
     mistakes = {
         f"They are those of the mean of the means: {alike}": like(lambda size: 1 / len(sizes)),
         f"They are those of the sum of the means: {alike}": like(lambda size: 1),
-        f"They are those of the means over the number of images: {alike}": like(lambda size: 1 / count),
+        "They are what you get by dividing each micro-batch's mean, and not its sum, by all images.": like(
+            lambda size: 1 / count
+        ),
         "They are those of the summed losses, not divided by anything.": like(lambda size: size),
         "The sum is divided by the number of micro-batches, not of images.": like(
             lambda size: size / len(sizes)
@@ -182,7 +187,14 @@ def check_tight_backward(backward: Callable[[nn.Sequential, Tensor], object]) ->
     large, single = plainly(images), plainly(images[:1])
     answer = Attempt(chain, lambda chain: backward(chain, images.detach()))
     undivided = f"They are those of {count_text(len(images), 'mean')} added up, and not divided."
-    mistakes = {undivided: lambda: plainly(images, len(images)).gradients}
+    outputs = chain(images[:1]).numel()
+    by_images = (
+        f"That is the sum over the number of images. The mean also divides by each one's {outputs:,} outputs."
+    )
+    mistakes = {
+        undivided: lambda: plainly(images, len(images)).gradients,
+        by_images: lambda: plainly(images, outputs).gradients,
+    }
     require_gradients(answer, large.gradients, REBATCHED, mistakes, partial(samples_lost, first, len(images)))
     figures = require_peak(
         answer, single, _BOTH_TRICKS, blocks, "a single image", partial(too_much_at_once, first, 1)

@@ -45,6 +45,10 @@ class _Case:
             f"{same} without the segments.": self._logits(ids, mask, None),
             f"{same} without the mask and the segments.": self._logits(ids, None, None),
         }
+        torch.manual_seed(0)
+        twice = self.model.bert(None, mask, segments, inputs_embeds=self.model.bert.embeddings(ids))
+        sentence = f"{same} if `bert.embeddings` runs twice. `inputs_embeds` takes the bare word vectors."
+        self.mistakes[sentence] = self.model.head(twice.pooler_output).detach()
         self.plain = self.attempt()
 
     def _logits(self, *batch: Tensor | None) -> Tensor:
@@ -59,6 +63,12 @@ class _Case:
 
         with _explaining_bare_flags():
             return Attempt(self.model, loss, set_up=set_up, returns_loss=True)
+
+
+def _in_place(set_up: SetUp, model: BertClassifier) -> None:
+    result = set_up(model)
+    if isinstance(result, BertClassifier) and result.bert is not model.bert:
+        raise Wrong("Your function returns another model. Change the one that it is given.")
 
 
 def _require_training(model: BertClassifier) -> None:
@@ -111,7 +121,7 @@ def check_reentrant_bert(forward: Callable[..., Tensor]) -> str:
 def check_adapter_training(set_up: SetUp) -> str:
     """`set_up(model)` must make a freshly loaded model train its adapters in half the plain memory."""
     case = _Case(BertClassifier(small_bert()).add_adapters())
-    answer = case.attempt(set_up=lambda model: set_up(model.eval()))
+    answer = case.attempt(set_up=lambda model: _in_place(set_up, model.eval()))
     frozen = [name for name, parameter in case.plain.parameters.items() if not parameter.requires_grad]
     if thawed := [name for name in frozen if answer.parameters[name].requires_grad]:
         parts = parts_text(thawed, answer.parameters)
@@ -139,7 +149,7 @@ def _first_layers(model: Any) -> None:
 def check_three_layers(set_up: SetUp) -> str:
     """`set_up(model)` may checkpoint three of the six layers, and must choose three that save the most."""
     case = _Case(BertClassifier(small_bert()))
-    best, answer = case.attempt(set_up=_first_layers), case.attempt(set_up=set_up)
+    best, answer = case.attempt(set_up=_first_layers), case.attempt(set_up=partial(_in_place, set_up))
     require_gradients(answer, case.plain.gradients)
     replayed = [layer for layer in case.layers if answer.seen.replayed[f"{layer}.attention"]]
     if len(replayed) > _ALLOWED_LAYERS:

@@ -112,7 +112,7 @@ class _Clips:
         if self.seen.wrapper is None:
             return "No DDP wrapper is ever called."
         unused = [name for name, value in right.items() if value is None]
-        if unused and not self.seen.wrapper.find_unused_parameters:
+        if unused and (self.seen.wrapper.static_graph or not self.seen.wrapper.find_unused_parameters):
             return self._still_waiting("This", unused)
         return ""
 

@@ -113,8 +113,10 @@ class _Case:
         items = list(found.detach().flatten()) if isinstance(found, Tensor) else found
         try:
             numbers = [float(item) for item in items]
-        except (TypeError, ValueError, RuntimeError):
-            numbers = []
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise Wrong(
+                f"Return the {what} as one number for each task. Reading yours raises “{error}”."
+            ) from None
         if len(numbers) != len(self.weights):
             raise Wrong(
                 f"Return the {what} as one number for each task. This check has {len(self.weights)} tasks."
@@ -238,7 +240,7 @@ def check_lean_norms(step: Callable[[MultiTaskNet, Tensor, list[Tensor], Tensor]
 def _many_segments(excess: Excess) -> str | None:
     if 2 * (count := len(excess.seen.segments)) < len(excess.blocks):
         return None
-    return f"A checkpoint keeps its input, and you make {count} for {len(excess.blocks)} layers."
+    return f"A checkpoint keeps its input, and you have {count} checkpoints. Fewer, longer ones keep less."
 
 
 def _require_few_runs(answer: Attempt, layers: list[str]) -> None:

@@ -66,7 +66,10 @@ def blocks_left_out(excess: Excess) -> str | None:
     if not excess.seen.segments or not excess.matters(sum(sizes.values())):
         return None
     kept = size_text(sum(sizes.values()))
-    return f"{kept} is kept by what runs outside every checkpoint: {names_text([*sizes])}."
+    text = f"{kept} is kept by what runs outside every checkpoint: {names_text([*sizes])}."
+    if excess.seen.segments[-1].sequential and excess.blocks[-1] in sizes:
+        text += " `checkpoint_sequential` leaves its last segment plain, so try another number of segments."
+    return text
 
 
 @excess_rule

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from autograd_clinic._torch.autograd import sequential_segment
 from autograd_clinic._torch.checkpoints import in_selective_pass, is_reentrant_checkpoint
 from autograd_clinic._torch.thread_state import in_backward, unobserved
 from autograd_clinic.observe import Backward, Checkpoint, Listener, Stretch
@@ -33,6 +34,7 @@ class Segment:
     linked: bool  # one of its tensor arguments requires a gradient
     only_integers: bool
     parameters: set[str] = field(default_factory=set)
+    sequential: bool = False  # `checkpoint_sequential` made it
     selective: bool = False
     container: str | None = None  # the kind of object in which a reentrant one hid its results
     replays: int = 0
@@ -130,6 +132,7 @@ class Observations(Listener):
         needy = [tensor for tensor in tensors if tensor.requires_grad]
         integers = bool(tensors) and not any(tensor.is_floating_point() for tensor in tensors)
         segment = Segment(running_at(), checkpoint.reentrant, bool(needy), integers)
+        segment.sequential = sequential_segment(checkpoint.function) is not None
         segment.has_dummy = checkpoint.reentrant and not all(map(self._behind, needy))
         self._segment_of[checkpoint] = segment
         self.segments.append(segment)

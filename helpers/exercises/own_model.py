@@ -150,7 +150,11 @@ def check_second_patient(update: Callable[[Any, Tensor, Tensor], object]) -> str
         if len(sizes := set(harm.seen.calls.get(_EMBEDDING, []))) > 1:
             return f"Your micro-batches differ in size, from {min(sizes)} to {max(sizes)}."
         norm = norm_of(answer.gradients)
-        return f"Their norm is {norm:.3g}." if norm and not math.isclose(norm, _CLIP, rel_tol=RTOL) else None
+        return (
+            f"The norm of yours is {norm:.3g}, and should be {_CLIP}."
+            if norm and not math.isclose(norm, _CLIP, rel_tol=RTOL)
+            else None
+        )
 
     answer, plain = judge(when_clipped)
     model.head.register_forward_hook(lambda module, args, logits: _QUIET * logits)
@@ -161,13 +165,15 @@ def check_second_patient(update: Callable[[Any, Tensor, Tensor], object]) -> str
     )
 
 
-def _train(model: nn.Module, batches: Batches) -> float:
+def _train(model: nn.Module, batches: Batches, before_step: bool = False) -> float:
     optimizer, confidence = torch.optim.SGD(model.parameters(), lr=0.01), 0.5
     for ids, labels in batches:
         optimizer.zero_grad()
-        cross_entropy(model(ids), labels).backward()
+        cross_entropy(logits := model(ids), labels).backward()
         optimizer.step()
-        confidence = 0.9 * confidence + 0.1 * model(ids).softmax(1).amax(1).mean().item()
+        confidence = (
+            0.9 * confidence + 0.1 * (logits if before_step else model(ids)).softmax(1).amax(1).mean().item()
+        )
     return confidence
 
 
@@ -184,8 +190,10 @@ def check_third_patient(loop: Callable[[Any, Batches], Any]) -> str:
     except (TypeError, ValueError, RuntimeError):
         raise Wrong(f"Your function returned `{type(answer.result).__name__}`. Return the average.") from None
     if not math.isclose(average, plain.result, abs_tol=TOLERANCE):
+        early = math.isclose(average, _train(deepcopy(model), batches, before_step=True), abs_tol=TOLERANCE)
         raise Wrong(
-            f"You return {average:.4f}, and the running average of these batches is {plain.result:.4f}."
+            f"You return {average:.4f}, and the running average of these batches is {plain.result:.4f}.",
+            "Yours is that of the confidence before each update, and not after it." if early else None,
         )
     short = Attempt(model, lambda model: loop(model, batches[:_SHORT_LOOP]))
     peaks = (

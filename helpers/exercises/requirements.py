@@ -96,7 +96,7 @@ def require_gradients(
         raise Wrong(f"Some gradients are not finite{where}.", *causes)
     symptom = f"The gradients differ by {percent_text(gradient_error(found, right))} of their norm{where}."
     if factor := wrong_factor(found, right, tolerance):
-        symptom = f"The gradients are {factor:.3g} times the right size."
+        symptom = f"The gradients are {factor:{',.0f' if factor >= 100 else '.3g'}} times the right size."
     known = (text for text, make in (mistakes or {}).items() if gradient_error(found, make()) < tolerance)
     raise Wrong(symptom, next(known, None), *(causes or answer.replay_causes()[:1]))
 

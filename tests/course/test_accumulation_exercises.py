@@ -48,6 +48,12 @@ def joined(net, batches):
     each()(net, [[torch.cat(parts) for parts in zip(*batches, strict=True)]])
 
 
+def dedented(net, batches):
+    for x, y in batches:
+        loss = cross_entropy(net(x), y, reduction="sum") / 131
+    loss.backward()
+
+
 def with_a_step(net, batches):
     each()(net, batches)
     torch.optim.SGD(net.parameters(), lr=0.1).step()
@@ -116,6 +122,8 @@ CASES = table(
         "joined": (joined, "given 131 samples", "large"),
         "cleared": (each(clear=True), "differ", "cleared between"),
         "the last left out": (each(some=slice(-1)), "is run on 129", "samples"),
+        "divided twice": (each(lambda n, count, k: 1 / count), "mean, and not its sum"),
+        "backward after the loop": (dedented, "on only 1 of them"),
         "an update": (with_a_step, "changes the weights"),
         "no backward": (lambda net, batches: [net(x) for x, _ in batches], "No gradient", "no backward"),
     },
@@ -154,6 +162,7 @@ CASES += table(
         "undivided": (tight(divide=False), "3 times the right size"),
         "reentrant on images": (tight(call=reentrant), "does not require grad", "unlinked"),
         "one image": (tight(some=slice(1)), "is run on 1.", "samples"),
+        "counts images": (tight(square=lambda x: x.square().sum()), "65,536 outputs"),
         "no square": (tight(square=torch.abs), "The gradients differ"),
     },
 )

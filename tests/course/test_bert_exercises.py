@@ -1,5 +1,6 @@
 """Right and wrong answers to lesson 05's exercises."""
 
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -47,6 +48,11 @@ def through_the_table(model, ids, mask, segments):
     return model.head(reentrant(run, model.bert.get_input_embeddings().weight)[1])
 
 
+def embedded_twice(model, ids, mask, segments):
+    vectors = model.bert.embeddings(ids)
+    return model.head(reentrant(lambda v: model.bert(None, mask, segments, inputs_embeds=v)[1], vectors))
+
+
 def with_a_dummy(model, *batch):
     dummy = torch.ones(1, device=batch[0].device, requires_grad=True)
     return model.head(reentrant(lambda one: one * model.bert(*batch).pooler_output, dummy))
@@ -88,6 +94,7 @@ CASES = table(
         "no mask": (through_vectors(masked=False), "without the mask."),
         "not rewound": (through_vectors(preserve_rng_state=False), "preserve_rng_state", "random"),
         "no checkpoint": (lambda model, *batch: model(*batch), "0 reentrant checkpoints and 0"),
+        "embedded twice": (embedded_twice, "runs twice"),
         "no head": (lambda model, *batch: model.bert(*batch), "Return the logits"),
     },
 )
@@ -101,6 +108,7 @@ CASES += table(
     {
         "no train()": (setting_up(train=False), "`model.train()`"),
         "only train()": (setting_up(enable=False, layers=()), "100%", "no checkpoint"),
+        "a copy": (lambda model: deepcopy(model).train(), "returns another model"),
         "no hook": (setting_up(use_reentrant=True, hook=False), "the library's hook", "unlinked"),
         "unfrozen": (setting_up(then=lambda m: m.bert.embeddings.requires_grad_()), "`bert.embeddings`"),
         "all frozen": (setting_up(then=lambda m: m.bert.requires_grad_(False)), "No gradient", "frozen"),

@@ -140,6 +140,7 @@ CASES += table(
     {
         "no flag": (wrapped(), "does not use `recall`", "not averaged", "unused"),
         "static graph": (wrapped(static_graph=True), "does not use `recall`", "not averaged", "static"),
+        "both flags": (wrapped(static_graph=True, **FIND), "does not use `recall`", "not averaged", "static"),
         "recall frozen": (wrapped(freeze="recall"), "frozen `recall`", "frozen"),
         "no checkpoint": (partial(DDP, **FIND), "100%", "no checkpoint"),
         "reentrant block": (block_only(reentrant, **FIND), "ready only once", "inner backward"),

@@ -169,8 +169,9 @@ CASES += table(
     },
     {
         "no checkpoint": (lean(segments(1)), "The target is 70%", "no checkpoint"),
+        "five segments": (lean(segments(5)), "leaves its last segment plain", "left out"),
         "one segment": (lean(by_hand(12)), "`trunk.0`", "long segment"),
-        "every layer": (lean(by_hand(1)), "12 for 12 layers", "many segments"),
+        "every layer": (lean(by_hand(1)), "you have 12 checkpoints", "many segments"),
         "total first": (lean(segments(4), total_first(True)), "Make the `grad` calls first", "retained"),
         "shared inside": (lean(shared_inside), "5 replays. The shared layer is inside"),
         "forward twice": (forward_twice, "2 forward passes and 1 replay"),

@@ -112,7 +112,7 @@ CASES += table(
         "unchanged": (accumulated(inside=0.1, after=None), "differ", "changed between"),
         "clipped to a quarter": (accumulated(inside=0.025), "differ", "changed between"),
         "not clipped": (accumulated(after=None), "have not been clipped"),
-        "another norm": (accumulated(after=0.05), "Their norm is 0.05"),
+        "another norm": (accumulated(after=0.05), "is 0.05, and should be 0.1"),
         "undivided": (accumulated(divide=False), "too small to be clipped"),
         "cleared": (accumulated(clear=True), "differ", "cleared between"),
         "uneven": (accumulated(parts=3), "from 20 to 22"),

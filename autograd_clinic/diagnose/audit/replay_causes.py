@@ -228,8 +228,8 @@ def state_changed(seen: Mismatch) -> Cause | None:
     rebound, name = path in seen.rebound, f"model.{path}" if path[0].isdigit() else path
     return seen.cause(
         f"the replay read `{name}` after it had changed: {seen.symptom}",
-        "Pass the value to the checkpoint as an argument, return the new value, and store it outside the "
-        "checkpoint.",
+        "Read the value before the checkpoint, and pass it as an argument. If the segment itself updates it, "
+        "return the new value and store it outside.",
         None if rebound else seen.found.forward.line,
         lesson=DDP,
         watch=None if rebound else path,
