@@ -148,6 +148,8 @@ def _needs_guards(caller: FrameType | None) -> bool:
 
 
 def _add_guards(guards: dict[int, _Guard]) -> None:
+    for number in [number for number, guard in _held.items() if guard.is_retired]:
+        del _held[number]  # a second interrupt overtook it, and ended the call that it was meant for
     for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
         if isinstance(handler, _Guard):
             if not handler.is_retired:

@@ -138,6 +138,7 @@ def test_nothing_is_lost(name, repeats, alarm):
     program.loss = program.plain()
     call, trains = getattr(program, name), name in ("track_memory", "watch")
     call()  # the first call imports what it needs
+    handler = signal.getsignal(signal.SIGINT)
 
     def state():
         return pytorch_state(Doubled) | ({} if trains else training_state(program.model, program.optimizer))
@@ -150,7 +151,7 @@ def test_nothing_is_lost(name, repeats, alarm):
         gc.collect(1)  # abandoned generators end now, if any is left
         assert differences(state(), before) == [], f"trial {trial}"
     assert stopped and call() == expected
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     x = torch.ones(3, requires_grad=True)
     x.square().sum().backward()
     assert x.grad.tolist() == [2, 2, 2]
@@ -170,7 +171,7 @@ def test_a_handlers_own_exception_is_not_blamed_on_the_step(name, alarm):
 
 
 def test_ctrl_c_waits_for_set_up_and_clean_up_and_is_then_raised():
-    done = []
+    done, handler = [], signal.getsignal(signal.SIGINT)
 
     @contextmanager
     def block(during):
@@ -194,7 +195,7 @@ def test_ctrl_c_waits_for_set_up_and_clean_up_and_is_then_raised():
         function()
         done.append("too far")
     assert done == ["set up", "cleaned", "set up", "body", "cleaned", "set up", "finished", "cleaned"]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_handler_that_the_block_sets_stays():
