@@ -9,6 +9,7 @@ NAMES = [
     "gradnorm",
     "accumulation",
     "audit",
+    "check",
     "watch",
     "fit",
     "data",

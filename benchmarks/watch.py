@@ -1,21 +1,23 @@
-"""What `watch` costs in time, and in memory of its own: `python -m benchmarks.watch`."""
+"""What `watch` costs after its first updates, in time and in memory: `python -m benchmarks.watch`."""
 
 import argparse
 import gc
 import sys
+import time
 import tracemalloc
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from statistics import median
 
 import torch
 from torch import Tensor, nn
 
 from autograd_clinic._text import size_text, table_text
+from autograd_clinic.diagnose.watch.verdict import FIRST_UPDATES
 from helpers import watch
 
 from .probe import resnet20, transformer
-from .timing import machine, median_seconds
+from .timing import machine
 
 MAX_RATIO, ON_STEPS_OVER, MAX_GROWTH = 1.2, 0.100, 256 * 1024
 STEPS = 8
@@ -44,12 +46,18 @@ def narrow_transformer(batch: int) -> tuple[nn.Module, Tensor]:
     return model, torch.randint(1000, (batch, 16))
 
 
-def train(model: nn.Module, inputs: Tensor, optimizer: torch.optim.Optimizer, watched: bool) -> None:
+def later_step_seconds(
+    model: nn.Module, inputs: Tensor, optimizer: torch.optim.Optimizer, watched: bool
+) -> float:
     with watch(model) if watched else nullcontext():
-        for _ in range(STEPS):
+        for step in range(FIRST_UPDATES + STEPS):
+            if step == FIRST_UPDATES:
+                gc.collect()
+                start = time.process_time()
             optimizer.zero_grad()
             model(inputs).square().mean().backward()
             optimizer.step()
+        return (time.process_time() - start) / STEPS
 
 
 def python_memory(steps: int, leaks: bool, watched: bool) -> int:
@@ -94,9 +102,12 @@ def main() -> int:
     rows = [("model", "batch", "step", "watched", "ratio", "target")]
     for name, build, batch in CASES:
         model, inputs = build(max(2, round(batch * arguments.scale)))
-        run = partial(train, model, inputs, torch.optim.Adam(model.parameters()))
-        runs = {"bare": partial(run, False), "watched": partial(run, True)}
-        bare, watched = (s / STEPS for s in median_seconds(runs, arguments.repeats, warm_ups=1).values())
+        optimizer = torch.optim.Adam(model.parameters())
+        seconds: dict[bool, list[float]] = {False: [], True: []}
+        for turn in range(arguments.repeats):
+            for is_on in (False, True) if turn % 2 else (True, False):
+                seconds[is_on].append(later_step_seconds(model, inputs, optimizer, is_on))
+        bare, watched = map(median, seconds.values())
         verdict = "met" if watched <= MAX_RATIO * bare else "MISSED"
         verdict = verdict if bare > ON_STEPS_OVER else "step too short: raise --scale"
         times = (f"{bare * 1000:.0f} ms", f"{watched * 1000:.0f} ms", f"{watched / bare:.2f}")

@@ -22,7 +22,7 @@ FILES = sorted(
 # Each imports only those before it.
 LAYERS = ["_text", "_interrupts", "_torch", "observe", "restore", "memory", "diagnose", "fit", "training"]
 LAYERS += ["data", "render", "course", "cli"]
-ALIASES = {"kit": "course", "_course": "course"}  # second names for the course's modules
+ALIASES = {"kit": "course", "_course": "course", "__main__": "cli"}  # second names for the course's modules
 # The ways back up, which run only when they are used.
 DISPLAY_HOOKS = {"memory/trace.py", "diagnose/report.py", "fit/plan.py"}  # to render, from inside a method
 OLD_NAMES = {"memory/fit.py": "fit", "course/cli.py": "cli"}  # what pickles and installed scripts import
@@ -94,7 +94,7 @@ def is_private(name):
 
 def test_private_pytorch_names_appear_only_in_one_folder():
     """Any private attribute that this project does not define itself is taken to be PyTorch's."""
-    ours = {"_replace", "_fields", "_getframe", "_exit"}  # Python's own
+    ours = {"_replace", "_fields", "_getframe", "_exit", "_asdict"}  # Python's own
     for node in (node for file in FILES if "/_torch/" not in file for node in ast.walk(syntax(file))):
         if isinstance(node, ast.FunctionDef):
             ours.add(node.name)
@@ -127,8 +127,9 @@ def test_there_is_one_mode_one_set_of_hooks_one_patch_and_one_walk():
     assert files_that_mention("def walk") == inside("observe/graph.py")
 
 
-def test_exec_runs_only_the_code_that_panels_show():
-    assert {Path(file).parent.as_posix() for file in files_that_mention("exec(")} <= {"helpers/scenarios"}
+def test_exec_runs_only_the_code_that_panels_show_and_the_script_to_check():
+    files = files_that_mention("exec(") - {"autograd_clinic/cli/check.py"}
+    assert {Path(file).parent.as_posix() for file in files} <= {"helpers/scenarios"}
 
 
 @pytest.mark.parametrize("name", autograd_clinic.__all__)

@@ -71,6 +71,14 @@ def storage_key(tensor: Tensor) -> int:
     return id(tensor if tensor._base is None else tensor._base)
 
 
+def node_of(tensor: Tensor) -> Any:
+    """Its `grad_fn`. PyTorch refuses to give that of a view made under `no_grad` and written to since."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def next_node_number() -> int:
     """The number that this thread's next node will get. It rises by one for each."""
     return torch.autograd._get_sequence_nr()

@@ -1,14 +1,18 @@
-"""A checkpoint that `torch.compile` takes whole even if its function has side effects, as on a cache."""
+"""What the instruments need from inside `torch.compile`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from .._interrupts import contextmanager
+from . import UnsupportedTorch
+from .calls import wrapped
+
 
 def compiled_checkpoint(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Only for code that is being compiled. The side effects happen once, in the forward pass."""
+    """For code that is being compiled. Its side effects, as on a cache, happen once and break no graph."""
     before = _allow_side_effects(True)
 
     def run(*args: Any) -> Any:
@@ -16,6 +20,27 @@ def compiled_checkpoint(function: Callable[..., Any], args: Any, kwargs: Any) ->
         return function(*args, **kwargs)
 
     return checkpoint(run, *args, use_reentrant=False)
+
+
+@contextmanager
+def eagerly(on_entry: Callable[[], object]) -> Iterator[None]:
+    """Compiled code runs as plain Python in this block. `on_entry` is called where some would have run."""
+
+    def choose(original: Any, callback: Any) -> Any:
+        if callback:
+            on_entry()
+        return original(callback)
+
+    with torch.compiler.set_stance("force_eager"):
+        if not hasattr(frames := torch._dynamo.eval_frame, "_callback_from_stance"):
+            raise UnsupportedTorch("calls of compiled code cannot be noticed")
+        with wrapped(frames, "_callback_from_stance", choose):
+            yield
+
+
+def is_compiled_node(node: Any) -> bool:
+    """Whether a graph node stands for a whole compiled region."""
+    return type(node).__name__ == "CompiledFunctionBackward"
 
 
 def _allow_side_effects(allow: bool) -> bool:

@@ -64,5 +64,18 @@ def bucketed_parameters(wrapper: Any) -> list[Tensor]:
     return [p for p in wrapper._module_parameters if p.requires_grad and p not in sparse]
 
 
+def default_store() -> Any:
+    """The process group's key-value store, through which ranks can talk without waiting for each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def has_rebuilt_buckets(wrapper: Any) -> bool:
     return wrapper._has_rebuilt_buckets
+
+
+def abandon_reduction(wrapper: Any) -> None:
+    """After a backward pass that left DDP waiting, with which its next forward pass would raise."""
+    try:
+        wrapper.reducer._check_reducer_finalized()
+    except RuntimeError:
+        wrapper.reducer._reset_state()

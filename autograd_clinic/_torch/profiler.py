@@ -16,7 +16,7 @@ from torch.autograd.profiler import profile
 
 from .._interrupts import allow_interrupt, contextmanager
 from . import UnsupportedTorch
-from .thread_state import repaired_after_interrupt, self_test
+from .thread_state import OWN_WORK, repaired_after_interrupt, self_test
 
 _NOTE = "clinic#"
 _NODE = "autograd::engine::evaluate_function"
@@ -33,6 +33,8 @@ class Scope(NamedTuple):
     differentiable: bool = False  # that operation ran with gradients on
     nodes: tuple[int, ...] = ()  # sequence numbers of the running backward nodes, outermost first
     optimizer: bool = False
+    gathering: bool = False  # FSDP is gathering parameters
+    collective: int = 0  # identifies a call that exchanges tensors with other ranks
 
 
 class Memory(NamedTuple):
@@ -108,7 +110,7 @@ def _is_profiling() -> bool:
 
 @contextmanager
 def record(recording: Recording) -> Iterator[None]:
-    """Profile the block, under `profiler_reserved`. After an exception its events are not read."""
+    """Profile the block, under `profiler_reserved`. If an exception leaves it, its events are not read."""
     with _quiet():
         profiler = profile(profile_memory=True, use_kineto=True).__enter__()
         try:
@@ -153,6 +155,9 @@ def _flatten(roots: list[Any], notes: list[object]) -> list[Event]:
                 memory = Memory(fields.device, fields.ptr, fields.alloc_size)
                 events.append(Event(raw.start_time_ns, "memory", memory, outer))
                 continue
+            if name == OWN_WORK:
+                events += _releases_in(raw, outer)
+                continue
             is_aten = name.startswith("aten::")
             # Below an operation that runs with gradients off, only the allocations matter.
             plain = is_aten and outer.operation and not outer.differentiable
@@ -165,6 +170,16 @@ def _flatten(roots: list[Any], notes: list[object]) -> list[Event]:
     if len({root.start_tid for root in roots}) > 1:  # on CUDA, backward has a thread of its own
         events.sort(key=lambda event: event.nanoseconds)
     return events
+
+
+def _releases_in(raw: Any, scope: Scope) -> Iterator[Event]:
+    for child in raw.children:
+        if child.name != "[memory]":
+            yield from _releases_in(child, scope)
+        elif (fields := child.extra_fields).alloc_size < 0:
+            yield Event(
+                child.start_time_ns, "memory", Memory(fields.device, fields.ptr, fields.alloc_size), scope
+            )
 
 
 def _read(
@@ -180,10 +195,14 @@ def _read(
     elif name.startswith("Optimizer.step#"):
         scope = scope._replace(optimizer=True)
         events.append(Event(start, "optimizer", None, scope))
+    elif name.startswith("FSDP::all_gather"):
+        scope = scope._replace(gathering=True)
+    elif name.startswith("c10d::"):
+        scope = scope._replace(collective=start)
     else:
         sequence = getattr(raw.extra_fields, "sequence_number", -1)
         if is_aten and not scope.operation:
-            scope = Scope(start, sequence >= 0, scope.nodes, scope.optimizer)
+            scope = Scope(start, sequence >= 0, *scope[2:])
         if sequence >= 0 and sequence not in scope.nodes[-1:]:
             events.append(Event(start, "operation", sequence, scope))
     return scope

@@ -52,6 +52,25 @@ def stored_parts(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
+def local_values(tensor: Tensor) -> Tensor | None:
+    """The values that this process holds: a sharded tensor's shard, or a sparse one's entries."""
+    parts = list(stored_parts(tensor))
+    return parts[-1].detach() if parts and not parts[-1].is_nested else None
+
+
+def norms_of(tensors: list[Tensor]) -> list[float]:
+    """With no copy, and one wait for a GPU. Float16 gets its largest entry, since a sum overflows."""
+
+    def norm_of(tensor: Tensor) -> Tensor:
+        is_half = tensor.dtype == torch.float16 and tensor.numel()
+        return torch.linalg.vector_norm(tensor, torch.inf if is_half else 2)
+
+    norms = list(map(norm_of, tensors))
+    if len({norm.device for norm in norms}) != 1:
+        return [float(norm) for norm in norms]
+    return torch.stack([norm.float() for norm in norms]).tolist()
+
+
 def storages(tensor: Tensor) -> list[torch.UntypedStorage]:
     return [part.untyped_storage() for part in stored_parts(tensor)]
 

@@ -23,6 +23,7 @@ from . import UnsupportedTorch
 P = ParamSpec("P")
 T = TypeVar("T")
 
+OWN_WORK = "clinic at work"  # what a profiler calls it, so that the memory probe can leave it out
 _KEY = "autograd_clinic"
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 _MACHINERY = ("torch", "contextlib", "autograd_clinic")
@@ -39,7 +40,11 @@ def unobserved(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         with no_function_modes(), no_dispatch_modes(), torch.no_grad():
-            return function(*args, **kwargs)
+            if not torch.autograd._profiler_enabled():
+                return function(*args, **kwargs)
+            torch.autograd._enable_record_function(True)
+            with _C._profiler._RecordFunctionFast(OWN_WORK):
+                return function(*args, **kwargs)
 
     return call
 
@@ -81,6 +86,19 @@ def self_test(complaint: str) -> Iterator[None]:
     except (AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
         raise UnsupportedTorch(f"{complaint} ({error!r})") from error
     finally:
+        set_thread_value(value)
+
+
+@contextmanager
+def out_of_earshot(mode: TorchFunctionMode) -> Iterator[None]:
+    """Takes the observer off this thread, so that the compiler finds the state that it finds without one."""
+    value, modes = thread_value(), function_modes()
+    try:
+        set_thread_value(None)
+        set_function_modes([other for other in modes if other is not mode])
+        yield
+    finally:
+        set_function_modes(modes)
         set_thread_value(value)
 
 

@@ -3,9 +3,41 @@
 import argparse
 import sys
 from importlib.util import find_spec
+from typing import Any
 
 from .. import course
 from .errors import CommandError
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from .check import run
+
+    return run(arguments)
+
+
+def _add_check(commands: Any) -> None:
+    check = commands.add_parser(
+        "check",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS]",
+        help="diagnose an unchanged training script",
+        description="Run a training script for some updates, report what is wrong with it, and stop. "
+        "The script really runs until then: it reads and writes whatever it would. It is then stopped "
+        "without running its own saving or clean-up code.",
+        epilog="Exit status: 0 if all is well, 1 on a finding, 2 if it could not run, "
+        "3 if something is unchecked.",
+        allow_abbrev=False,
+    )
+    check.add_argument("--updates", type=int, default=12, metavar="N", help="how many to watch (default: 12)")
+    check.add_argument("--json", metavar="FILE", help="also write the report as JSON")
+    check.add_argument("--html", metavar="FILE", help="also write the report as a page")
+    check.add_argument(
+        "--ignore", action="append", default=[], metavar="CODE", help="make such findings notes"
+    )
+    check.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    check.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments"
+    )
+    check.set_defaults(run=_check)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -37,6 +69,8 @@ def _require(library: str) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="autograd-clinic", description="The Autograd Clinic course.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+
+    _add_check(commands)
 
     # FOLDER is not declared to argparse, which would take the 9999 of `--port 9999` for it.
     commands.add_parser(

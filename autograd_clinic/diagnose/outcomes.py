@@ -3,12 +3,13 @@
 import traceback
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from .._interrupts import is_interrupt
 from .._text import shorten
 from .._torch import UnsupportedTorch
+from .._torch.fsdp import named_shards
+from ..memory.shortage import is_out_of_memory
 from ..observe import Listener
 from ..observe.runaway import Runaway
 from ..observe.source import Line, raising_line
@@ -16,7 +17,6 @@ from ..restore import Refused, Snapshot
 from .tolerance import Tensors
 
 FREED_GRAPH = "a second time"  # from PyTorch's message
-_NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def failure_of(error: Exception) -> Failure:
     failure = Failure(
         f"{type(error).__name__}: {shorten(error, 140)}",
         raising_line(error),
-        isinstance(error, torch.OutOfMemoryError | MemoryError) or any(w in str(error) for w in _NO_MEMORY),
+        is_out_of_memory(error),
         isinstance(error, Runaway),
         isinstance(error, ValueError) and innermost.f_globals.get("__name__") == "torch.utils.checkpoint",
     )
@@ -59,8 +59,11 @@ def blind_spots(*listeners: Listener) -> list[str]:
 
 
 def gradients_of(model: nn.Module) -> Tensors:
-    return {name: cpu_copy(parameter.grad) for name, parameter in model.named_parameters()}
+    return {name: cpu_copy(parameter.grad) for name, parameter in named_shards(model)}
 
 
 def cpu_copy(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.detach().to("cpu", copy=True)
+    """Of a sharded tensor, this rank's part."""
+    if tensor is None:
+        return None
+    return getattr(tensor, "to_local", lambda: tensor)().detach().to("cpu", copy=True)

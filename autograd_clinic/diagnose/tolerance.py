@@ -13,6 +13,7 @@ Tensors = dict[str, Tensor | None]
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _EIGHT_BIT = 0.2  # such types keep two or three bits of each number
 FINE = 1e-3  # a tolerance under this one is of float32 or better, and one over it of a half precision
+MIXED_PRECISION_SLACK = 3  # times the tolerance, which one run's coarser arithmetic alone can explain
 # A gradient that is nearly zero is mostly rounding error. So that it raises no alarm, each entry is
 # allowed the error of an entry this share of the model's typical size.
 _FLOOR = 0.05
@@ -73,6 +74,32 @@ def differences(found: Tensors, reference: Tensors, tolerance: float) -> Differe
     wrong.sort(key=lambda name: -gaps[name] / (scales[name] or 1))
     gap = math.hypot(*gaps.values())
     return Difference(missing, wrong, gap / total if total else math.inf if gap else 0.0)
+
+
+def norm_of(gradients: Tensors) -> float:
+    return math.hypot(*(distance(None, gradient) for gradient in gradients.values()))
+
+
+def divided(gradients: Tensors, factor: float) -> Tensors:
+    return {name: value if value is None else _wide(value) / factor for name, value in gradients.items()}
+
+
+def best_factor(found: Tensors, reference: Tensors, tolerance: float) -> float | None:
+    """The multiple of the reference that lies nearest, unless that is 0 or 1."""
+    pairs = [(value, reference[name]) for name, value in found.items()]
+    products = [(_wide(a) * _wide(b).conj()).sum().real for a, b in pairs if a is not None and b is not None]
+    factor = float(sum(products)) / (norm_of(reference) ** 2 or math.inf)
+    return factor if factor and math.isfinite(factor) and abs(factor - 1) >= tolerance else None
+
+
+def common_factor(found: Tensors, reference: Tensors, tolerance: float) -> float | None:
+    """The one number by which all gradients are off, if there is one."""
+    factor = best_factor(found, reference, tolerance)
+    return factor if factor and not differences(divided(found, factor), reference, tolerance) else None
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
 
 
 def changed_tensors(found: Tensors, reference: Tensors, tolerance: float) -> list[str]:

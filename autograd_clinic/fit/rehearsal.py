@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._interrupts import contextmanager, is_interrupt
-from .._torch.modules import is_sharded
+from .._torch.fsdp import is_sharded
 from .._torch.profiler import profiler_reserved
 from ..diagnose.outcomes import FREED_GRAPH
 from ..memory.limit import TooManyOperations

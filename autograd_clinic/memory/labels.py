@@ -103,6 +103,9 @@ class Labeller(Listener):
         with no_function_modes():
             self._note_owners(self._known_tensors())
 
+    def kinds(self) -> dict[str, str]:
+        return {name: type(module).__name__ for module, name in list(self.names.items())}
+
     def synchronize(self) -> None:
         for gpu in self.gpus:
             torch.cuda.synchronize(gpu)

@@ -5,7 +5,17 @@ import torch
 from .._torch.profiler import Event, Memory, Scope
 from ..observe.source import Line
 from .labels import CreatesGraph, Enter, Existing, Leave, Owned, Rebuild, Released, UnrecordedBackward
-from .trace import ACTIVATIONS, GRADIENTS, RECOMPUTED, TEMPORARIES, Block, Change, Measurement, Phase
+from .trace import (
+    ACTIVATIONS,
+    GRADIENTS,
+    PARAMETERS,
+    RECOMPUTED,
+    TEMPORARIES,
+    Block,
+    Change,
+    Measurement,
+    Phase,
+)
 
 Origin = tuple[str | None, Line | None]
 _UNKNOWN_NODE = (-1,)
@@ -35,6 +45,7 @@ class _Ledger:
         # Who made each backward node. A replay numbers its nodes apart when it runs on another thread.
         self.origins: dict[tuple[bool, int], Origin] = {}
         self.made_in_backward: set[Block] = set()
+        self.backends_own: list[tuple[int, int, Block]] = []  # collective, address and block
         self.create_graph = self.unrecorded_backward = False
         self.making_buckets = False  # DDP is, from its call until it calls its module
 
@@ -42,6 +53,8 @@ class _Ledger:
         _, kind, value, scope = event
         if self.unrecorded_backward and not scope.nodes:
             scope = scope._replace(nodes=_UNKNOWN_NODE)
+        if self.backends_own and scope.collective != self.backends_own[0][0]:
+            self.end_collective()
         if kind == "memory":
             if value.device == self.device and value.size > 0:
                 self.allocate(value, scope)
@@ -112,7 +125,11 @@ class _Ledger:
     def allocate(self, memory: Memory, scope: Scope) -> None:
         self.release(memory.address, Scope())  # in case a thread that the profiler cannot see freed it
         block = Block(memory.size, TEMPORARIES, *self.origin(scope), operation=scope.operation)
-        if scope.nodes:
+        if scope.collective and self.device.type == "cpu":
+            self.backends_own.append((scope.collective, memory.address, block))
+        elif scope.gathering:
+            block.category, block.module, block.line = PARAMETERS, "(gathered by FSDP)", self.line
+        elif scope.nodes:
             # Backward runs with gradients off. Where they are on again, a checkpoint is replaying.
             if (self.modules and self.modules[-1][1]) or (scope.differentiable and not self.create_graph):
                 block.category = RECOMPUTED
@@ -134,6 +151,14 @@ class _Ledger:
             block.category, block.scratch = TEMPORARIES, True
         self.made_in_backward.discard(block)
         self.changes.append(Change(self.now, -block.size, block))
+
+    def end_collective(self) -> None:
+        """Gloo frees its working copies on a thread of its own, which the profiler cannot see."""
+        for _, address, block in self.backends_own:
+            block.scratch = True
+            if self.alive.get(address) is block:
+                self.release(address, Scope())
+        self.backends_own = []
 
     def end_backward(self) -> None:
         """What a backward pass leaves behind is gradients, unless it was building a graph of its own."""

@@ -14,6 +14,7 @@ from ..observe import listening
 from .labels import Labeller
 from .ledger import read_events
 from .limit import OperationLimit
+from .shortage import advice_for, is_out_of_memory
 from .trace import Trace
 
 
@@ -52,14 +53,19 @@ def track_memory(
     chosen = choose_device(model, device)
     trace, recording = Trace(), Recording()
     labeller = Labeller(recording, model, optimizer, _gpus_in_use(chosen), attribute_backward)
-    limit = OperationLimit(max_operations)
+    limit, shortage = OperationLimit(max_operations), None
     with profiler_reserved(), listening(limit, labeller), record(recording):
         labeller.synchronize()
         for gpu in labeller.gpus:
             torch.cuda.reset_peak_memory_stats(gpu)
         recording.note("start")
         with labeller.counting_existing():
-            yield trace
+            try:
+                yield trace
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                shortage = error
     allow_interrupt()
     with collector_paused():
         measured = read_events(recording.events, chosen or _device_used(recording.events))
@@ -68,7 +74,13 @@ def track_memory(
             cuda_allocated_peak=torch.cuda.max_memory_allocated(measured.device),
             cuda_reserved_peak=torch.cuda.max_memory_reserved(measured.device),
         )
-    trace._measurement = measured
+    trace._measurement = measured._replace(kinds=labeller.kinds())
+    if shortage is not None:
+        trace.out_of_memory = advice_for(trace.breakdown, shortage)
+        try:
+            raise shortage
+        finally:
+            del shortage  # or this frame and its traceback would keep each other alive
     if labeller.unseen:
         _warn(
             f"{labeller.unseen} ran on another thread, whose memory track_memory cannot see and has not "

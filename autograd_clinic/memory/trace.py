@@ -1,9 +1,12 @@
 """What `track_memory` measured."""
 
+import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +67,7 @@ class Measurement(NamedTuple):
     phases: list[Phase]
     cuda_allocated_peak: int | None = None
     cuda_reserved_peak: int | None = None
+    kinds: Mapping[str, str] = MappingProxyType({})  # each module's class, by its name
 
 
 class Trace:
@@ -71,6 +75,7 @@ class Trace:
 
     def __init__(self) -> None:
         self._measurement: Measurement | None = None
+        self.out_of_memory: str | None = None  # advice, if that is how the block ended
 
     @property
     def _measured(self) -> Measurement:
@@ -136,6 +141,12 @@ class Trace:
             name: list(accumulate(c.size if c.block.category == name else 0 for c in changes))
             for name in CATEGORIES
         }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as one HTML page, or as JSON, by the name's ending."""
+        from ..render.files import save_trace
+
+        save_trace(self, path)
 
     def __repr__(self) -> str:
         from ..render.text import trace_text

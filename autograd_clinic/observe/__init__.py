@@ -10,7 +10,17 @@ with listening(counter := Counter()):
     train()
 """
 
-from .events import Backward, Checkpoint, CheckpointsOff, Listener, Stop, Stretch
+from .events import Backward, Checkpoint, CheckpointsOff, Listener, Packed, SavedTensorHooksOff, Stop, Stretch
 from .hooks import listening
 
-__all__ = ["Backward", "Checkpoint", "CheckpointsOff", "Listener", "Stop", "Stretch", "listening"]
+__all__ = [
+    "Backward",
+    "Checkpoint",
+    "CheckpointsOff",
+    "Listener",
+    "Packed",
+    "SavedTensorHooksOff",
+    "Stop",
+    "Stretch",
+    "listening",
+]

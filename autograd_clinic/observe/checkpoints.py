@@ -1,5 +1,6 @@
 """Events for code that may run twice: PyTorch's checkpoints, and the two ways to write one by hand."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from contextlib import contextmanager as plain_contextmanager
@@ -16,6 +17,7 @@ from .._torch.patching import patch
 from .._torch.thread_state import in_backward
 from .events import Checkpoint
 from .observer import Observer, current
+from .saved_tensors import enter_followed
 from .source import is_own
 
 
@@ -57,6 +59,14 @@ def follow_hand_written() -> Iterator[None]:
     with ExitStack() as undo:
         for kind in _users_functions():
             _follow_function(kind, undo)
+
+        def defined(kind: type[Function], **options: Any) -> None:
+            if {"forward", "backward"} <= vars(kind).keys() and is_own(
+                inspect.unwrap(kind.forward).__code__.co_filename
+            ):
+                _follow_function(kind, undo)
+
+        undo.enter_context(patch(Function, "__init_subclass__", classmethod(defined)))
         _follow_saved_tensor_hooks(undo)
         yield
 
@@ -120,9 +130,9 @@ def _follow_saved_tensor_hooks(undo: ExitStack) -> None:
         unpack = hooks.unpack_hook
         code = getattr(unpack, "__code__", None)
         if in_backward() or code is None or not is_own(code.co_filename):
-            return original(hooks)
+            return enter_followed(original, hooks)
         if (follower := _follower(unpack, "saved_tensors_hooks", False, ())) is None:
-            return original(hooks)
+            return enter_followed(original, hooks)
         is_first = iter([True])
 
         def followed_unpack(packed: Any) -> Any:
@@ -132,7 +142,7 @@ def _follow_saved_tensor_hooks(undo: ExitStack) -> None:
                 return unpack(packed)
 
         with patch(hooks, "unpack_hook", followed_unpack):
-            result = original(hooks)
+            result = enter_followed(original, hooks)
         blocks[hooks] = follower.running(False)
         blocks[hooks].__enter__()
         return result

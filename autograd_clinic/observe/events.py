@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
+
+from .source import Line
 
 
 class Stretch(Enum):
@@ -41,6 +44,14 @@ class Checkpoint:
     hand_written: str | None = None
 
 
+@dataclass(eq=False)
+class Packed:
+    """What a saved-tensor hook from outside PyTorch has made of a tensor, and where it is defined."""
+
+    value: object
+    hook: Line | None
+
+
 class Stop(RuntimeError):
     """Raised by a listener to end the observed code. Any other exception is the listener's own failure."""
 
@@ -54,7 +65,7 @@ class Listener:
 
     follows: Collection[Stretch] = ()
     follows_hand_written = False  # it wants checkpoint events for custom functions and saved-tensor hooks too
-    turns_checkpoints_off = False
+    turns_checkpoints_off = turns_saved_tensor_hooks_off = False
     starts_reruns = False  # the steps that it hears are an instrument's experiments, and no part of training
     hears_reruns = False  # it keeps listening during another instrument's experiments
 
@@ -85,9 +96,16 @@ class Listener:
     def checkpoint_returned(self, checkpoint: Checkpoint, output: Any) -> None:
         """Only for PyTorch's reentrant checkpoint."""
 
+    def tensor_packed(self, packed: Packed, tensor: Tensor) -> None:
+        """Before the hook has seen it."""
+
+    def tensor_unpacked(self, packed: Packed, tensor: Tensor) -> None: ...
+
     def before_backward(self, backward: Backward) -> None: ...
 
     def after_backward(self, backward: Backward, error: BaseException | None) -> None: ...
+
+    def optimizer_made(self, optimizer: Optimizer) -> None: ...
 
     def before_update(self, optimizer: Optimizer, stretch: Stretch | None) -> None:
         """An optimizer's step begins. `stretch` is None if it has a closure, and so is followed as usual."""
@@ -97,6 +115,20 @@ class Listener:
 
     def before_scaling(self, scaler: GradScaler) -> None: ...
 
+    def after_scaler_update(self, scaler: GradScaler) -> None:
+        """The scaler has ended an iteration, whether it let the optimizer step or not."""
+
+    def before_zero_grad(self, owner: Optimizer | nn.Module) -> None: ...
+
+    def scheduler_stepped(self, scheduler: LRScheduler) -> None:
+        """Only for a call with no argument. One that is given an epoch or a metric does not count calls."""
+
+    def training_mode_set(self, module: nn.Module) -> None:
+        """`train()` was called on it, or on a module that holds it."""
+
+    def module_attached(self, module: nn.Module) -> None:
+        """It has become another module's child."""
+
     def hook_added(self, handle: RemovableHandle) -> None: ...
 
 
@@ -104,6 +136,12 @@ class CheckpointsOff(Listener):
     """While this listens, every `torch.utils.checkpoint` on its thread is a plain call."""
 
     turns_checkpoints_off = True
+
+
+class SavedTensorHooksOff(Listener):
+    """While this listens, saved-tensor hooks from outside PyTorch keep each tensor as it is."""
+
+    turns_saved_tensor_hooks_off = True
 
 
 EVENTS = [name for name, value in vars(Listener).items() if callable(value)]

@@ -10,8 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.compiler import is_compiling
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import (
+    register_module_forward_hook,
+    register_module_forward_pre_hook,
+    register_module_module_registration_hook,
+)
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
@@ -78,11 +83,15 @@ def _hooks_for(listener: Listener) -> list[Hook]:
         _modules: events & {"before_module", "after_module", "module_elsewhere"},
         _backward: events & {"before_backward", "after_backward", *operations},
         _updates: events & {"before_update", "after_update", *operations},
-        _small_stretches: events & operations,
-        _scalers: "before_scaling" in events,
+        _small_stretches: events & {"before_zero_grad", *operations},
+        _scalers: events & {"before_scaling", "after_scaler_update"},
+        _new_optimizers: "optimizer_made" in events,
+        _schedulers: "scheduler_stepped" in events,
+        _modes: "training_mode_set" in events,
+        _new_children: "module_attached" in events,
         _new_hooks: "hook_added" in events,
         follow_checkpoints: events & {"checkpoint_called", "before_pass"} or listener.turns_checkpoints_off,
-        follow_hand_written: listener.follows_hand_written,
+        follow_hand_written: listener.follows_hand_written or listener.turns_saved_tensor_hooks_off,
     }
     return [hook for hook, wanted in needed.items() if wanted]
 
@@ -148,6 +157,7 @@ def _small_stretches() -> Iterator[None]:
     def zero_grad(clear: Any, *args: Any, **kwargs: Any) -> Any:
         if (observer := current()) is None:
             return clear(*args, **kwargs)
+        observer.publish("before_zero_grad", args[0])
         return observer.during(Stretch.ZERO_GRAD, partial(clear, *args, **kwargs))
 
     def has_torch_function(ask: Any, values: Any) -> bool:
@@ -164,13 +174,60 @@ def _small_stretches() -> Iterator[None]:
         yield
 
 
-def _scalers() -> AbstractContextManager[None]:
+@contextmanager
+def _scalers() -> Iterator[None]:
     def scale(original: Any, scaler: GradScaler, outputs: Any) -> Any:
         if observer := current():
             observer.publish("before_scaling", scaler)
         return original(scaler, outputs)
 
-    return wrapped(GradScaler, "scale", scale)
+    def update(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+        original(scaler, *args, **kwargs)
+        if observer := current():
+            observer.publish("after_scaler_update", scaler)
+
+    with wrapped(GradScaler, "scale", scale), wrapped(GradScaler, "update", update):
+        yield
+
+
+@contextmanager
+def _schedulers() -> Iterator[None]:
+    def step(original: Any, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> Any:
+        if (observer := current()) and all(value is None for value in (*args, *kwargs.values())):
+            observer.publish("scheduler_stepped", scheduler)
+        return original(scheduler, *args, **kwargs)
+
+    with ExitStack() as undo:
+        for kind in LRScheduler, *LRScheduler.__subclasses__():
+            if "step" in vars(kind):
+                undo.enter_context(wrapped(kind, "step", step))
+        yield
+
+
+def _new_optimizers() -> AbstractContextManager[None]:
+    def initialize(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if observer := current():
+            observer.publish("optimizer_made", optimizer)
+
+    return wrapped(Optimizer, "__init__", initialize)
+
+
+def _modes() -> AbstractContextManager[None]:
+    def train(original: Any, module: nn.Module, mode: bool = True) -> Any:
+        if mode is True and (observer := current()):
+            observer.publish("training_mode_set", module)
+        return original(module, mode)
+
+    return wrapped(nn.Module, "train", train)
+
+
+def _new_children() -> AbstractContextManager[object]:
+    def attached(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if child is not None and (observer := current()):
+            observer.publish("module_attached", child)
+
+    return register_module_module_registration_hook(attached)
 
 
 def _new_hooks() -> AbstractContextManager[None]:

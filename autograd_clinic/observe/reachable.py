@@ -16,6 +16,7 @@ from .source import is_own
 
 _ITEMS = 32  # how many of a container's items are followed
 _SLOTS = 2000  # enough for the variables around a step, and searched in a few milliseconds
+_FSDP = "torch.distributed.fsdp"  # its state changes between forward and backward, as it should
 _MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -82,7 +83,7 @@ def _slots(path: str, owner: Any, hooks: bool) -> Iterator[tuple[str, Callable[[
                 yield f"{path}.{name}", bind(vars(owner).get, name)
     elif issubclass(kind, type):
         yield from _class_slots(owner)
-    elif not issubclass(kind, Tensor | ModuleType):
+    elif not issubclass(kind, Tensor | ModuleType) and not kind.__module__.startswith(_FSDP):
         yield from _class_slots(kind)
         with suppress(AttributeError):
             table = object.__getattribute__(owner, "__dict__")

@@ -118,3 +118,10 @@ def syntax_of(file: str | None) -> list[ast.AST]:
             return list(ast.walk(ast.parse("".join(linecache.getlines(file))))) if file else []
     except (SyntaxError, ValueError):
         return []
+
+
+def made_at(name: str, called: Line | None) -> Line | None:
+    """The line that calls a class or function of this name, if the file has just one. Else `called`."""
+    calls = [node for node in syntax_of(called and called.file) if isinstance(node, ast.Call)]
+    numbers = {call.lineno for call in calls if ast.unparse(call.func).rpartition(".")[2] == name}
+    return Line(called.file, numbers.pop()) if called and len(numbers) == 1 else called

@@ -2,17 +2,19 @@
 
 import linecache
 import textwrap
+from collections.abc import Callable, Mapping
 
 from .._text import count_text, device_text, names_text, size_text, table_text
 from ..diagnose.report import Finding, Report
 from ..fit.plan import Plan
-from ..memory.trace import Trace
+from ..memory.trace import GRADIENTS, OPTIMIZER_STATE, PARAMETERS, Holding, Trace
 from ..observe.source import Line
 
 Rows = list[tuple[str, ...]]  # the first is the header
 
 _LINE_WIDTH = 100
 _LARGEST_HOLDINGS = 6  # rows that fit under a timeline without scrolling; the rest share one
+_MOST_UNLISTED = 1 / 3  # of the peak, in that last row
 
 
 def trace_text(trace: Trace) -> str:
@@ -32,22 +34,55 @@ def trace_headline(trace: Trace) -> str:
             f" torch.cuda counted {size_text(trace.cuda_allocated_peak)} allocated "
             f"and {size_text(trace.cuda_reserved_peak)} reserved."
         )
-    return text
+    return f"It ran out of memory. {text} {trace.out_of_memory}" if trace.out_of_memory else text
 
 
 def trace_rows(trace: Trace) -> Rows:
-    """What is alive at the peak, largest first."""
+    """What is alive at the peak, largest first. Where that says little, like layers share a row."""
+    kinds, holdings = trace._measured.kinds, trace.at_peak
+    groupings: list[Callable[[Holding], object]] = [
+        lambda holding: holding,
+        lambda holding: (holding.category, kinds.get(holding.module or ""), holding.line),
+        lambda holding: (holding.category, kinds.get(holding.module or "")),
+    ]
+    for key in groupings:
+        by_key: dict[object, list[Holding]] = {}
+        for holding in holdings:
+            by_key.setdefault(key(holding), []).append(holding)
+        groups = sorted(by_key.values(), key=_size, reverse=True)
+        rest = [holding for group in groups[_LARGEST_HOLDINGS:] for holding in group]
+        if _size(rest) <= _MOST_UNLISTED * trace.total_peak:
+            break
     rows: Rows = [("alive at the peak", "kind", "module", "made at")]
-    for size, category, module, line in trace.at_peak[:_LARGEST_HOLDINGS]:
-        rows.append((size_text(size), category, module or "(no module)", str(line or "(existed before)")))
-    if rest := trace.at_peak[_LARGEST_HOLDINGS:]:
-        rows.append((size_text(sum(h.size for h in rest)), f"{len(rest)} smaller entries", "", ""))
+    rows += [_holdings_row(group, kinds) for group in groups[:_LARGEST_HOLDINGS]]
+    if rest:
+        rows.append(
+            (size_text(_size(rest)), count_text(len(rest), "smaller entry", "smaller entries"), "", "")
+        )
     return rows
 
 
+def _size(holdings: list[Holding]) -> int:
+    return sum(holding.size for holding in holdings)
+
+
+def _holdings_row(group: list[Holding], kinds: Mapping[str, str]) -> tuple[str, ...]:
+    _, category, module, line = group[0]
+    modules, lines = len({holding.module for holding in group}), len({holding.line for holding in group})
+    owner = f"{modules} × {kinds.get(module or '', 'module')}" if modules > 1 else module or "(no module)"
+    unknown = "(existed before)" if category in (PARAMETERS, OPTIMIZER_STATE, GRADIENTS) else "(no line)"
+    place = str(line or unknown) + (f" and {lines - 1} more" if lines > 1 else "")
+    return size_text(_size(group)), category, owner, place
+
+
 def report_text(report: Report) -> str:
-    remarks = [*(f"Not checked: {text}" for text in report.unchecked), *report.notes]
+    remarks = [*(f"Not checked: {text}" for text in report.unchecked), *report.notes, *looked_for(report)]
     return "\n\n".join([report_headline(report), *map(finding_text, report.findings), *map(_wrap, remarks)])
+
+
+def looked_for(report: Report) -> list[str]:
+    """For a report with no finding."""
+    return [f"Looked for: {'; '.join(report.checked)}."] if report.checked and not report.findings else []
 
 
 def report_headline(report: Report) -> str:

@@ -8,9 +8,12 @@ import torch
 from torch import nn
 
 from .._interrupts import allow_interrupt, contextmanager
+from .._torch.compiling import eagerly
 from .._torch.tensors import refuse_fake_tensors
+from .._torch.thread_state import out_of_earshot, repaired_after_interrupt, thread_value
 from ..observe import Backward, Listener, listening
 from ..observe.runaway import RunawayGuard
+from ..observe.source import Line, own_line
 from .snapshot import Refused, Snapshot, has_lazy_layers
 
 _one_at_a_time = threading.RLock()  # random state, warning filters and the compiler's stance are process-wide
@@ -51,6 +54,10 @@ class Rerun(RunawayGuard):
     """`backward_calls` counts the passes that have filled `.grad`, so that a step's own can be noticed."""
 
     backward_calls = 0
+    compiled_at: Line | None = None  # the first call of code that would have run compiled
+
+    def note_compiled(self) -> None:
+        self.compiled_at = self.compiled_at or own_line()
 
     def before_backward(self, backward: Backward) -> None:
         super().before_backward(backward)
@@ -61,15 +68,28 @@ class Rerun(RunawayGuard):
 @contextmanager
 def rerun(*listeners: Listener) -> Iterator[Rerun]:
     """Run the step quietly and with gradients on. Compiled code runs eagerly, or it would hide its events."""
+    this = Rerun()
     with (
         warnings.catch_warnings(action="ignore"),
-        torch.compiler.set_stance("force_eager"),
+        eagerly(this.note_compiled),
         torch.enable_grad(),
-        listening(this := Rerun(), *listeners),
+        listening(this, *listeners),
     ):
         yield this
     if this.failure:
         raise Refused(f"Backward passes cannot be followed: {this.failure}")
+
+
+@contextmanager
+def rerun_compiled() -> Iterator[None]:
+    """As written, and unheard. Only after a `rerun`, in which the snapshot learns what the step changes."""
+    with (
+        warnings.catch_warnings(action="ignore"),
+        torch.enable_grad(),
+        out_of_earshot(thread_value()),
+        repaired_after_interrupt(),
+    ):
+        yield
 
 
 def check_model(model: nn.Module) -> None:

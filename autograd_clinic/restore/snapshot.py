@@ -17,7 +17,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._interrupts import uninterruptible
-from .._torch.modules import is_sharded, member_tables, reshard
+from .._torch.ddp import abandon_reduction
+from .._torch.fsdp import is_sharded, reshard
+from .._torch.modules import member_tables
 from .._torch.thread_state import no_dispatch_modes, no_function_modes
 from ..observe import Backward, Listener, Stop, Stretch
 from ..observe.graph import leaves_behind
@@ -44,6 +46,7 @@ class Snapshot(Listener):
         self.tensors = SavedTensors()
         self.elsewhere: set[nn.Module] = set()  # its modules that ran on another thread
         self._sharded: list[nn.Module] = []
+        self._wrappers: list[nn.Module] = []
         self._known: dict[int, object] = {}
         self._gradients = WeakIdKeyDictionary()  # weak, so that leaves made by the step are freed as usual
         self._generators = remember_global_generators()
@@ -70,6 +73,7 @@ class Snapshot(Listener):
         for leaf in self._gradients:
             leaf.grad = None
         settle = [partial(reshard, module, abandon_step=True) for module in self._sharded]
+        settle += [partial(abandon_reduction, wrapper) for wrapper in self._wrappers]
         self._run([*settle, *(saved.put_back for saved in self.tensors.by_id.values()), *self._containers])
 
     @uninterruptible
@@ -140,6 +144,7 @@ class Snapshot(Listener):
             members = (value for table in member_tables(module) for value in table.values())
             tensors += [value for value in members if isinstance(value, Tensor)]
         for wrapper in (module for module in modules if isinstance(module, DistributedDataParallel)):
+            self._wrappers.append(wrapper)
             # These may lie in its buckets, to which it writes where no hook can see.
             gradients = [parameter.grad for parameter in wrapper.parameters() if parameter.grad is not None]
             self.tensors.add(gradients)

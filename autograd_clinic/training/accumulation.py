@@ -23,8 +23,10 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from .._interrupts import contextmanager
+from .._torch.fsdp import is_sharded
 from ..observe.graph import leaves_behind
 from .replicas import Replicas, Totals
+from .shards import Shards
 from .undo import EarlierGradients, undone_on_failure
 
 Batch = TypeVar("Batch")
@@ -46,33 +48,45 @@ def accumulate(
 
     `loss_fn(batch)` returns the summed loss, and the count that a mean would divide it by: samples, real
     tokens or class weights. With a `scaler` the gradients are scaled, as by `scaler.scale(loss).backward()`.
-    Under DistributedDataParallel, every rank makes this call and the totals cover all ranks.
+    Under DistributedDataParallel or FSDP2, every rank makes this call and the totals cover all ranks.
     After an error or an interrupt, `.grad` and the random state are as they were.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}. {_ORDER}")
     totals = Totals()
-    with _one_update(model, totals, scaler) as gradient:
+    shards = Shards(model) if any(map(is_sharded, model.modules())) else None
+    with _one_update(model, totals, scaler, shards) as gradient:
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function, not {type(loss_fn).__name__}. {_ORDER}")
-        for batch in micro_batches:
-            loss, count = _checked(loss_fn(batch))
-            totals.batches += 1
-            # A micro-batch with nothing to count may have a constant loss, or the mean of nothing.
-            if count or (loss.requires_grad and not loss.isnan()):
-                gradient.add(loss, count)
-            if count or not loss.isnan():
-                totals.loss += _value(loss)
-            totals.count += count
-            del batch, loss
+        if shards:
+            for loss, weight, count in shards.in_step(micro_batches, lambda b: _checked(loss_fn(b)), totals):
+                gradient.add(weight * loss, count)
+                del loss
+        else:
+            for batch in micro_batches:
+                _add_alone(*_checked(loss_fn(batch)), gradient, totals)
+                del batch
     return float(totals.loss) / totals.count
 
 
+def _add_alone(loss: Tensor, count: float, gradient: "_GradientSum", totals: Totals) -> None:
+    totals.batches += 1
+    # A micro-batch with nothing to count may have a constant loss, or the mean of nothing.
+    if count or (loss.requires_grad and not loss.isnan()):
+        gradient.add(loss, count)
+    if count or not loss.isnan():
+        totals.loss += _value(loss)
+    totals.count += count
+
+
 @contextmanager
-def _one_update(model: nn.Module, totals: Totals, scaler: GradScaler | None) -> Iterator["_GradientSum"]:
+def _one_update(
+    model: nn.Module, totals: Totals, scaler: GradScaler | None, shards: Shards | None
+) -> Iterator["_GradientSum"]:
     """What comes before and after the micro-batches. An interrupt waits for either part to end."""
     modules = dict(model.named_modules())
     replicas = Replicas(modules.values())
+    ranks = shards.size if shards else replicas.size
     with undone_on_failure() as earlier:
         gradient = _GradientSum(earlier, scaler)
         with replicas.working_alone(totals):
@@ -82,7 +96,12 @@ def _one_update(model: nn.Module, totals: Totals, scaler: GradScaler | None) -> 
                 earlier.set_aside(parameter)
                 if parameter.requires_grad:
                     gradient.own.add(id(parameter))
-            yield gradient
+            try:
+                yield gradient
+            except BaseException:
+                if shards:
+                    shards.abandon_step()
+                raise
         if not totals.batches:
             raise ValueError("There are no micro-batches. If you passed an iterator, it may be used up.")
         if not totals.count:
@@ -90,9 +109,9 @@ def _one_update(model: nn.Module, totals: Totals, scaler: GradScaler | None) -> 
                 "The total count is zero, so there is no mean loss. If every target is padding, skip this "
                 "update; otherwise check the count that loss_fn returns."
             )
-        _warn_of_batch_norm(modules, totals.batches, replicas.size)
+        _warn_of_batch_norm(modules, totals.batches, ranks)
         totals.loss = float(totals.loss)  # a GPU reports its errors here, while they can be undone
-        gradient.change_unit(totals.count / replicas.size)
+        gradient.change_unit(totals.count / ranks)
         replicas.average()
         if scaler is not None and replicas.size > 1:  # a rank with no micro-batch has not started its scaler
             scaler.scale(torch.zeros((), device=replicas.device))

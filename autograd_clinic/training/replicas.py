@@ -17,7 +17,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._interrupts import contextmanager, is_interrupt
 from .._torch.ddp import has_communication_hook, reduce_gradients
-from .._torch.modules import is_sharded
 from .._torch.patching import patch
 
 _BUCKET_BYTES = 25 * 2**20  # DDP's own default
@@ -34,9 +33,6 @@ class Replicas:
     """A model's copies, one on each rank. Without a DDP wrapper there is one, and nothing to do."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        modules = list(modules)
-        if any(map(is_sharded, modules)):
-            raise TypeError("accumulate cannot handle a model that FSDP has sharded. Use DDP or one process.")
         self.wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
         self.size = 1
         self.hooked = any(map(has_communication_hook, self.wrappers))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._interrupts import contextmanager, uninterruptible
 from .._torch.checkpoints import after_replay, is_reentrant_checkpoint
+from .._torch.tensors import is_dense
 from .._torch.thread_state import repaired_after_interrupt
 from ..observe.graph import leaves_behind, walk
 from ..observe.nested import tensors_in
@@ -92,6 +93,6 @@ def undone_on_failure() -> Iterator[EarlierGradients]:
 
 
 def _all_zeros(grad: Tensor) -> bool:
-    if grad.is_sparse or grad.is_complex() or not grad.numel():
+    if not is_dense(grad) or grad.is_complex() or not grad.numel():
         return False
     return not any(grad.aminmax())  # several times faster than grad.any()

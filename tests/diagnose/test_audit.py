@@ -62,7 +62,7 @@ STYLES = {
     "selective": lambda m: partial(lean, m, context_fn=selective),
     "composable": composable,
     "apply": lambda m: lambda x: CheckpointFunction.apply(m, True, x),
-    "compiled": lambda m: torch.compile(lambda x: lean(m, x), backend="eager"),
+    "compiled": lambda m: torch.compile(lambda x: lean(m, x), backend="aot_eager"),
 }
 
 

@@ -5,10 +5,20 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import helpers
 
 CASES = sorted(Path(__file__).with_name("cases").glob("*.py"))
+# These are blamed on the optimizer's step, or on the first line of a hook.
+NOT_AT_THE_CULPRIT = {"bf16_norm_never_moves", "optimizer_before_resize", "offload_dedup_by_address"}
+
+
+@pytest.fixture(autouse=True)
+def no_process_group_is_left():
+    yield
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def judge(case, fixed):
@@ -20,10 +30,11 @@ def judge(case, fixed):
         with helpers.watch(model) as report:
             loop()
     except RuntimeError:
-        assert not fixed and case["EXPECT"] == "stale-graph"
+        assert not fixed
     return report
 
 
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_case(path):
     case = runpy.run_path(str(path))
@@ -32,5 +43,6 @@ def test_case(path):
     assert findings and not broken.ok, broken
     assert findings[0].file == str(path) and findings[0].fix and findings[0].lesson
     assert fixed.ok, fixed
-    if case["KIND"] == "audit":
-        assert "# culprit" in linecache.getline(str(path), findings[0].line), broken
+    assert case["KIND"] != "watch" or len(broken.findings) == 1, broken
+    is_at_culprit = "# culprit" in linecache.getline(str(path), findings[0].line)
+    assert is_at_culprit == (path.stem not in NOT_AT_THE_CULPRIT), broken

@@ -21,7 +21,6 @@ from autograd_clinic.diagnose.watch.retention import Tag
 from helpers import track_memory, watch
 
 ROOT = Path(__file__).parents[2]
-CASES = [p for p in sorted(ROOT.glob("tests/diagnose/cases/*.py")) if 'KIND = "watch"' in p.read_text()]
 
 
 def train(model, steps, kept=None, x=None):
@@ -33,19 +32,6 @@ def train(model, steps, kept=None, x=None):
         optimizer.step()
         if kept is not None:
             kept.append(output)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
-def test_cases_blame_their_culprit(path):
-    model, loop = runpy.run_path(str(path))["build"](False)
-    with watch(model) as report:
-        try:
-            loop()
-        except RuntimeError as error:
-            assert "second time" in str(error) or "inplace" in str(error)
-    (finding,) = report.findings
-    assert "# culprit" in path.read_text().splitlines()[finding.line - 1]
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

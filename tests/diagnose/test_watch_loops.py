@@ -368,7 +368,7 @@ def starts_late_in_a_long_pass(s):
 @healthy
 def accumulation(s):
     for step in range(40):
-        s.loss().backward()
+        (s.loss() / 16).backward()
         if step % 16 == 15:
             s.optimizer.step()
             s.optimizer.zero_grad()

@@ -28,11 +28,12 @@ PACKAGES = pytest.mark.parametrize("package", ["helpers", "autograd_clinic"])
 
 
 def assert_takes(function, released):
-    """The released parameters come first, unchanged. New ones are optional."""
+    """The released parameters come first, with their defaults. New ones are optional."""
     parameters = inspect.signature(function).parameters.values()
     now = [
         f"{p.kind.name} {p.name}" + ("" if p.default is p.empty else f" = {p.default!r}") for p in parameters
     ]
+    now = [text.partition(" = ")[0] if text.partition(" = ")[0] in released else text for text in now]
     positional = [text for text in released if "POSITIONAL" in text]
     assert now[: len(positional)] == positional and set(released) <= set(now)
     assert all(" = " in text or text.startswith("VAR_") for text in set(now) - set(released))

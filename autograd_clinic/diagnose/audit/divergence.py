@@ -46,7 +46,7 @@ def _fault(first: Operation, second: Operation) -> Any:
         if not _same(*pair):
             return pair
     if first.outputs is None or second.outputs is None:
-        return False
+        return first.autocast != second.autocast
     return len(first.outputs) != len(second.outputs) or not all(map(_same, first.outputs, second.outputs))
 
 
@@ -60,7 +60,7 @@ def is_recomputation(segment: Segment) -> bool:
         return segment.in_training
     forward = segment.forward_pass
     return any(
-        replay.differentiated
+        (replay.differentiated or not replay.finished)
         and (replay.modules or replay.parameters or _offsets(forward.operations, replay.operations))
         for replay in segment.replays
     )

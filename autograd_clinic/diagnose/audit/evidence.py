@@ -12,6 +12,7 @@ from .divergence import Unmatched, first_divergence, is_recomputation
 from .graph_breaks import Cause, break_rule, forgotten_parameters
 from .recorder import Recorder
 from .replay_causes import Mismatch, replay_rule
+from .returned_tensors import ReturnedTensors
 from .runs import Run, Step, changed, run_step
 from .watchpoint import Watchpoint
 
@@ -23,13 +24,17 @@ class Evidence:
 
     def __init__(self, model: nn.Module, step: Step, snapshot: Snapshot) -> None:
         self.model, self.step, self.snapshot = model, step, snapshot
-        self.written = self.record(recorder := Recorder(model))
-        self.unchecked = blind_spots(recorder, snapshot)
+        self.returned = ReturnedTensors()
+        self.written = self.record(recorder := Recorder(model), self.returned)
+        self.unchecked = blind_spots(recorder, self.returned, snapshot)
         self.is_whole = not self.unchecked
         self.notes: list[str] = []
         self.strays = list(recorder.strays)
         self.tolerance = tolerance_for(recorder.dtypes)
         self.segments = [segment for segment in recorder.segments if is_recomputation(segment)]
+        self.failed_by_hand = any(
+            s.hand_written and s.replays and not s.replays[-1].finished for s in recorder.segments
+        )
         self.switchable = [segment for segment in self.segments if not segment.hand_written]
         reentrant = (segment for segment in recorder.segments if segment.reentrant and segment.in_training)
         self.breaks = list(filter(None, map(break_rule.first, reentrant)))

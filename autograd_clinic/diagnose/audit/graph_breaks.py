@@ -1,11 +1,14 @@
 """Rules for causes that lie in how a reentrant checkpoint is joined to the graph."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ..._text import names_text
+from ...observe.nested import is_in_place
 from ...observe.source import Line
 from ..outcomes import FREED_GRAPH
-from ..rules import BASICS, GRADNORM, TRANSFORMERS, Rules
+from ..rules import BASICS, DDP, GRADNORM, TRANSFORMERS, Rules
 from ..tolerance import Tensors
 from .segments import Segment
 
@@ -158,3 +161,46 @@ def input_overwritten(seen: Refusal) -> Cause | None:
         "Use the out-of-place form (`inplace=False`, or `x = x + y`), or start the segment elsewhere.",
         watch=segment.overwritten_input,
     )
+
+
+@refusal_rule
+def ready_twice_under_ddp(seen: Refusal) -> Cause | None:
+    if not seen.says("mark a variable ready only once", "marked as ready twice"):
+        return None
+    reentrant = [segment for segment in seen.segments if segment.reentrant]
+    users = Counter(name for segment in reentrant for name in segment.forward_pass.parameters)
+    for segment in reversed(seen.replayed):
+        if shared := [name for name in segment.forward_pass.parameters if users[name] > 1]:
+            text = (
+                f"is reentrant, and another one uses {names_text(shared)} too. Each replay runs a "
+                "backward pass of its own, and DDP takes a parameter's gradient only once"
+            )
+            return _about(segment, text, lesson=DDP)
+    if not seen.replayed:
+        return None
+    text = (
+        "is reentrant, so its replay runs a backward pass of its own, and DDP has heard of a gradient twice"
+    )
+    return _about(seen.replayed[-1], text, lesson=DDP)
+
+
+@refusal_rule
+def kept_result_overwritten(seen: Refusal) -> Cause | None:
+    stopped = [segment for segment in seen.segments if segment.replays and segment.replays[-1].operations]
+    if not stopped or not seen.says("cached during selective"):
+        return None
+    segment = stopped[0]  # backward goes from the last to the first, and ended here
+    place, operations = len(segment.replays[-1].operations) - 1, segment.forward_pass.operations
+    kept = operations[place]
+    results = {output.identity for output in kept.outputs or ()}
+    writes = [one for one in operations[place + 1 :] if is_in_place(one.name, {})]
+    write = next((one for one in writes if one.outputs and one.outputs[0].identity in results), None)
+    owner = f" in `{kept.module}`" if kept.module else ""
+    writer = f"`{write.name}` on this line" if write else "an in-place operation"
+    cause = _about(
+        segment,
+        f"is selective, and keeps the result of `{kept.name}`{owner} for the replay. "
+        f"Then {writer} overwrites it",
+        "Use the out-of-place form, as in `y = y + z` for `y += z`.",
+    )
+    return replace(cause, line=write.line if write else kept.line)

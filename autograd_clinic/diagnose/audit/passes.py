@@ -70,6 +70,7 @@ class Operation:
     module: str | None
     inputs: list[Any]  # plain values, parameters, and fingerprints of tensors from outside the pass
     own_generator: bool
+    autocast: torch.dtype | None = None
     outputs: list[Fingerprint] | None = None  # None if it did not return
     random: bool = False  # it drew random numbers. Noted only in hand-written segments.
 

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, nn
 
+from ..._torch.fsdp import is_fsdp_at_work, is_sharded, named_as_used
 from ..._torch.tensors import version_of
 from ..._torch.thread_state import in_backward, unobserved
 from ...observe import Backward, Checkpoint, Listener, Stretch
@@ -52,13 +53,20 @@ class Recorder(Listener):
     follows_hand_written = True
 
     def __init__(self, model: nn.Module, watchpoint: Watchpoint | None = None) -> None:
-        self.module_names = {module: name or "model" for name, module in model.named_modules()}
-        self.parameter_names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self.module_names: dict[nn.Module, str] = {}
+        self.parameter_names: dict[int, str] = {}
+        self.sharded: nn.Module | None = None
+        self.learn_names(model)
         self.dtypes = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
         self.strays: dict[str, None] = {}  # modules that ran during backward, in no known replay
         self.segments: list[Segment] = []
         self.segment_of: WeakKeyDictionary[Checkpoint, Segment] = WeakKeyDictionary()
         self.watchpoint, self.running = watchpoint, _Stacks()
+
+    def learn_names(self, model: nn.Module) -> None:
+        self.module_names.update({module: name or "model" for name, module in model.named_modules()})
+        self.parameter_names.update({id(parameter): name for name, parameter in named_as_used(model)})
+        self.sharded = model if any(map(is_sharded, model.modules())) else None
 
     @property
     def follows(self) -> list[Stretch]:  # type: ignore[override]
@@ -98,6 +106,8 @@ class Recorder(Listener):
         if (segment := self.segment_of.get(checkpoint)) is None:
             return
         record, slots = Pass() if replay else segment.forward_pass, segment.slots()
+        if self.sharded:  # it swaps the parameters in and out
+            slots = [slot for slot in slots if not isinstance(slot.value, nn.Parameter)]
         if replay and len(segment.replays) < _REPLAYS_KEPT:
             segment.replays.append(record)
         record.stamps = {slot.path: stamp(slot.value) for slot in reversed(slots)}
@@ -135,12 +145,14 @@ class Recorder(Listener):
         is_arithmetic = (
             by_hand and running.record is not running.segment.forward_pass and not torch.is_grad_enabled()
         )
-        if is_arithmetic or calling_module() in _MACHINERY:
+        if is_arithmetic or calling_module() in _MACHINERY or (self.sharded and is_fsdp_at_work()):
             return
         given = list(values_in((args, kwargs)))
         own_generator = any(isinstance(value, torch.Generator) for value in given)
         inputs = self._describe(given, running)
-        running.operation = Operation(name or str(function), own_line(), self.module, inputs, own_generator)
+        running.operation = Operation(
+            name or str(function), own_line(), self.module, inputs, own_generator, _autocast_for(given)
+        )
         running.record.operations.append(running.operation)
         running.random_before = global_states() if by_hand else None
 
@@ -152,6 +164,8 @@ class Recorder(Listener):
     def _describe(self, given: list[Any], running: _Running) -> list[object]:
         described: list[object] = []
         for value in given:
+            if self.sharded and type(value) is nn.Parameter and id(value) not in self.parameter_names:
+                self.learn_names(self.sharded)  # FSDP makes a whole parameter when it is first needed
             if not isinstance(value, Tensor):
                 described.append(value if isinstance(value, _PLAIN) else type(value).__name__)
             elif name := self.parameter_names.get(id(value)):
@@ -174,3 +188,9 @@ class Recorder(Listener):
         new = [tensor for tensor in results if not any(tensor is value for value in given)]
         running.made.update(map(id, new))
         running.record.made += [(ref(tensor), operation.line) for tensor in new]
+
+
+def _autocast_for(given: list[Any]) -> torch.dtype | None:
+    kind = next((value.device.type for value in given if isinstance(value, Tensor)), "cpu")
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None

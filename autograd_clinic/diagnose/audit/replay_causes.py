@@ -138,13 +138,18 @@ def gpu_not_among_arguments(seen: Mismatch) -> Cause | None:
 
 @replay_rule
 def other_precision(seen: Mismatch) -> Cause | None:
-    kinds = [operation.outputs[0].dtype for operation in seen.found[:2] if operation.outputs]
-    if seen.swap or seen.found.inputs or len(set(kinds)) != 2:
+    operations = seen.found[:2]
+    if seen.swap or seen.found.inputs or operations[0].autocast == operations[1].autocast:
         return None
+    first, second = (
+        f"under autocast to {one.autocast}" if one.autocast else "without autocast" for one in operations
+    )
+    fix = "Open and close autocast inside the checkpointed function, or around the whole checkpoint."
+    if seen.segment.hand_written:
+        fix = "Decorate forward and backward with `torch.amp.custom_fwd` and `custom_bwd`."
     return seen.cause(
-        f"`{seen.found.forward.name}` ran in {kinds[0]} for the forward pass, but in {kinds[1]} for the "
-        "replay: autocast was set differently",
-        "Decorate forward and backward with `torch.amp.custom_fwd` and `custom_bwd`.",
+        f"`{operations[0].name}` ran {first} for the forward pass, but {second} for the replay",
+        fix,
         seen.found.replay.line,
     )
 
@@ -181,13 +186,25 @@ def weights_swapped_back(seen: Mismatch) -> Cause | None:
 @replay_rule
 def late_binding(seen: Mismatch) -> Cause | None:
     other_parameter = isinstance(seen.found.inputs and seen.found.inputs[0], Named)
-    if not (seen.swap and seen.changed) and not (seen.rebound and other_parameter):
+    if not seen.rebound or not (seen.swap or other_parameter):
         return None
-    variables = names_text(seen.rebound or seen.changed[:1])
+    variables = names_text(seen.rebound)
     return seen.cause(
         f"{seen.swap or seen.symptom}, because {variables} had changed by then",
         "A function looks its variables up when it runs. Pass the module itself to the checkpoint, or bind "
         "the loop's variables with `functools.partial` or default arguments.",
+    )
+
+
+@replay_rule
+def setting_switched(seen: Mismatch) -> Cause | None:
+    if not seen.swap or not seen.changed:
+        return None
+    path = seen.changed[0]
+    return seen.cause(
+        f"{seen.swap}, because `{path}` had changed by then",
+        "Call backward on each loss before that changes, or set it inside the checkpointed function.",
+        watch=path,
     )
 
 

@@ -14,7 +14,9 @@ from ...memory.limit import TooManyOperations
 from ...memory.probe import UnreadableDevice, track_memory
 from ...memory.trace import Trace
 from ...observe import Listener
+from ...observe.source import Line
 from ...restore import Snapshot, rerun
+from ...restore.randomness import global_states
 from ...restore.tensors import SavedTensor
 from ..outcomes import FREED_GRAPH, Failure, cpu_copy, failure_of, gradients_of
 from ..tolerance import Tensors, changed_tensors
@@ -43,6 +45,8 @@ class Run:
     after_backward: State = field(default_factory=State)
     failure: Failure | None = None
     trace: Trace | None = None
+    compiled_at: Line | None = None  # where it calls compiled code, which ran eagerly
+    is_random: bool = False
 
 
 def run_step(
@@ -50,7 +54,7 @@ def run_step(
 ) -> Run:
     """An exception from the step becomes the run's `failure`. A step that breaks the contract raises."""
     snapshot.rewind()
-    run, complaint, called_backward = Run(), None, False
+    run, complaint, called_backward, random_before = Run(), None, False, global_states()
     try:
         with rerun(*listeners) as this, _probe(model) if measure else nullcontext() as trace:
             loss = step()
@@ -62,7 +66,8 @@ def run_step(
                 if loss.requires_grad:
                     loss.backward()
             del loss
-        run.trace = trace
+        run.trace, run.compiled_at = trace, this.compiled_at
+        run.is_random = global_states() != random_before
     except Exception as error:
         run.failure = failure_of(error)
         if measure and isinstance(error, ProfilerBusy | TooManyOperations | UnreadableDevice):

@@ -2,20 +2,26 @@
 
 from dataclasses import replace
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..._text import count_text, names_text
-from ...observe import CheckpointsOff
+from ...observe import CheckpointsOff, SavedTensorHooksOff
 from ...observe.source import Line
 from ...restore import preserved
-from ..outcomes import FREED_GRAPH, Failure
+from ..compiled import CompiledRun
+from ..outcomes import FREED_GRAPH, Failure, cpu_copy
 from ..report import Finding, Report
 from ..rules import BASICS, distinct
+from ..tolerance import changed_tensors, differences, share_text, tolerance_for
 from .evidence import Evidence
 from .faults import Fault, attributes_updated_twice, fault_rule, parameters_of
 from .graph_breaks import NON_REENTRANT, Cause, Refusal, refusal_rule
 from .runs import Step
 
+_CHECKED = ("gradients that checkpoints lose or change", "replays that differ", "state that is updated twice")
+_HOOKS_CHECKED = ("saved-tensor hooks that return other values than they were given",)
+_SAME_LOSS = 1e-7  # other dropout masks would not give a loss that agrees as closely as this
 _MOST_LINES = 3  # blamed for one fault. Each may cost a run, and more are usually the same mistake again.
 
 
@@ -36,12 +42,24 @@ def audit(model: nn.Module, step: Step) -> Report:
         seen, findings = Evidence(model, step, snapshot), []
         if seen.is_whole:
             findings = _judge_failure(seen, seen.written.failure) if seen.written.failure else _judge(seen)
-    return Report(
-        "audit",
-        distinct(findings, lambda f: (f.code, f.line, f.fix)),
-        list(dict.fromkeys(seen.unchecked)),
-        seen.notes,
-    )
+        checked = [*(_CHECKED if seen.plain else ()), *(_HOOKS_CHECKED if seen.returned.count else ())]
+        findings = distinct(findings, lambda finding: (finding.code, finding.line, finding.fix))
+        report = Report("audit", findings, list(dict.fromkeys(seen.unchecked)), seen.notes, checked)
+        if seen.is_whole and (called := seen.written.compiled_at) and seen.written.connected:
+            _judge_compiled(seen, called, report)
+    return report
+
+
+def _judge_compiled(seen: Evidence, called: Line, report: Report) -> None:
+    def run() -> Tensor | None:
+        (loss := seen.step()).backward()
+        return cpu_copy(loss)
+
+    eager, compiled = seen.written, CompiledRun(seen.model, seen.snapshot, run, "the step", called)
+    loss = compiled.result if isinstance(compiled.result, Tensor) else None
+    same_draws = not changed_tensors({"loss": loss}, {"loss": eager.loss}, _SAME_LOSS)
+    report.notes.append("The runs with and without checkpoints were made eagerly.")
+    compiled.judge(report, eager.gradients, eager.is_random and not same_draws, seen.tolerance)
 
 
 def _judge(seen: Evidence) -> list[Finding]:
@@ -55,7 +73,28 @@ def _judge(seen: Evidence) -> list[Finding]:
         seen.unchecked.append(limit)
     elif not faults and not seen.unchecked and len(seen.switchable) < len(seen.segments):
         seen.notes.append("Each hand-written replay repeats its forward pass.")
-    return [finding for fault in faults for finding in _findings(seen, fault)]
+    findings = [finding for fault in faults for finding in _findings(seen, fault)]
+    return findings or _judge_hooks(seen)
+
+
+def _judge_hooks(seen: Evidence) -> list[Finding]:
+    """Saved-tensor hooks, by what they do to the gradients."""
+    if (change := seen.returned.worst) is None:
+        if count := seen.returned.count:
+            seen.notes.append(
+                f"The saved-tensor hooks returned what they were given, {count_text(count, 'time')}."
+            )
+        return []
+    without = seen.run(SavedTensorHooksOff())
+    if without.failure:
+        seen.unchecked.append(f"{change} Without the hooks the step raises “{without.failure.text}”.")
+        return []
+    gap = differences(seen.written.gradients, without.gradients, seen.tolerance)
+    text = f"{change} The gradients differ from those without the hooks by {share_text(gap.error)}."
+    if not gap or (change.is_rounding and gap.error < tolerance_for([torch.bfloat16])):
+        seen.notes.append(text)
+        return []
+    return [Finding._at(change.hook, "wrong-gradient", text, change.fix, gap.wrong, BASICS)]
 
 
 def _limit(seen: Evidence, found_nothing: bool) -> str | None:
@@ -63,7 +102,7 @@ def _limit(seen: Evidence, found_nothing: bool) -> str | None:
     gradients = [gradient for gradient in seen.written.gradients.values() if gradient is not None]
     if seen.strays:
         return f"{names_text(seen.strays)} ran during backward, by a mechanism that audit cannot follow."
-    if found_nothing and not seen.segments:
+    if found_nothing and not seen.segments and not seen.returned.count:
         text = "No checkpoint ran with gradients enabled, so there was nothing to compare."
         if not all(module.training for module in seen.model.modules()):
             text += " Some of the model is in eval mode, and many models checkpoint only after `train()`."
@@ -78,7 +117,9 @@ def _limit(seen: Evidence, found_nothing: bool) -> str | None:
 def _judge_failure(seen: Evidence, failure: Failure) -> list[Finding]:
     if failure.bad_arguments:
         message = f"`checkpoint` refuses its arguments: “{failure.text}”."
-        fix = "Pass `use_reentrant=False`, which takes keyword arguments and `context_fn`."
+        fix = "Change the argument that the message names."
+        if "Unexpected keyword" in failure.text or "use_reentrant" in failure.text:
+            fix = "Pass `use_reentrant=False`, which takes keyword arguments and `context_fn`."
         return [Finding._at(failure.line, "step-fails", message, fix, [], BASICS)]
     if failure.out_of_memory:
         seen.unchecked.append("The step as written does not fit in memory. Audit a smaller batch.")
@@ -87,11 +128,15 @@ def _judge_failure(seen: Evidence, failure: Failure) -> list[Finding]:
     effect = f"{'The step' if seen.written.loss is None else 'Backward'} raises “{failure.text}”."
     if failure.runaway:
         effect = "Backward would never end, and was stopped: a replay leads back to its own checkpoint."
-    if plain and not plain.out_of_memory and not any(cause.segment.hand_written for cause in causes):
+    by_hand = seen.failed_by_hand or any(cause.segment.hand_written for cause in causes)
+    if plain and not plain.out_of_memory and not by_hand and not (causes and plain.line != failure.line):
         seen.unchecked.append("Gradients and buffers, because the step does not finish.")
-        message = f"{effect} It fails without checkpoints too, so they are not the cause."
+        if (plain.text, plain.line) == (failure.text, failure.line):
+            effect += " It fails without checkpoints too, so they are not the cause."
+        else:
+            effect += f" Without checkpoints it raises “{plain.text}”."
         return [
-            Finding._at(failure.line, "step-fails", message, "Fix that error, and audit again.", [], BASICS)
+            Finding._at(failure.line, "step-fails", effect, "Fix that error, and audit again.", [], BASICS)
         ]
     if not plain:
         effect += " Without checkpoints it works."
@@ -113,7 +158,9 @@ def _findings(seen: Evidence, fault: Fault, raised_at: Line | None = None) -> li
     if not causes:
         line = raised_at or next((segment.line for segment in seen.segments), None)
         message = f"{effect} No replay differs from its forward pass, so the cause is unknown."
-        fix = "Pass `use_reentrant=False`, and audit one checkpoint at a time to find the one at fault."
+        fix = "Audit one checkpoint at a time, to find the one at fault."
+        if any(segment.reentrant for segment in seen.switchable):
+            fix = "Pass `use_reentrant=False`, and audit one checkpoint at a time to find the one at fault."
         return [Finding._at(line, code, message, fix, parameters, BASICS)]
     findings = []
     blamed = distinct(causes, lambda cause: (cause.line, cause.fix))

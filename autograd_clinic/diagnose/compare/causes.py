@@ -7,11 +7,10 @@ from typing import NamedTuple
 from torch import nn
 
 from ..._text import list_text, names_text
-from ...observe.source import Line
+from ...observe.source import Line, made_at
 from ..rules import ACCUMULATION
 from .recorder import Edit
 from .runs import Run
-from .source_lines import made_at
 
 BY_TOTAL = "Sum each micro-batch's loss and divide by the total count, or let `helpers.accumulate` do it."
 _MOST_NUMBERS = 8  # that a sentence lists in full

@@ -11,6 +11,7 @@ from torch import nn
 from ..._interrupts import contextmanager
 from ...observe.source import Line
 from ...restore import Snapshot, rerun
+from ...restore.randomness import global_states
 from ..outcomes import Failure, blind_spots, failure_of, gradients_of
 from ..tolerance import Tensors
 from .experiments import Experiment
@@ -27,6 +28,8 @@ class Run:
     frozen: list[str]
     definition: Line | None
     blind_spots: list[str]
+    compiled_at: Line | None  # where it calls compiled code, which ran eagerly
+    is_random: bool
 
     @property
     def line(self) -> Line | None:
@@ -41,18 +44,26 @@ class Run:
 def run(model: nn.Module, function: Function, snapshot: Snapshot, *experiments: Experiment) -> Run:
     """An exception from the function becomes the run's `failure`."""
     snapshot.rewind()
-    recorder, failure = Recorder(model), None
+    recorder, failure, compiled_at, random_before = Recorder(model), None, None, global_states()
     with _laid_over(model, experiments):
         try:
-            with rerun(recorder):
+            with rerun(recorder) as this:
                 function(model)
+            compiled_at = this.compiled_at
         except Exception as error:
             failure = failure_of(error)
     code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
     frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
     definition = code and Line(code.co_filename, code.co_firstlineno)
     return Run(
-        gradients_of(model), recorder.record, failure, frozen, definition, blind_spots(recorder, snapshot)
+        gradients_of(model),
+        recorder.record,
+        failure,
+        frozen,
+        definition,
+        blind_spots(recorder, snapshot),
+        compiled_at,
+        global_states() != random_before,
     )
 
 

@@ -40,6 +40,24 @@ def opposite_sign(seen: Scaled) -> Cause | None:
 
 
 @scale_rule
+def clipped_while_scaled(seen: Scaled) -> Cause | None:
+    scaler, edits = seen.candidate.record.scaler, seen.candidate.record.edits
+    order = [edit for edit in edits if edit.kind in ("clipped", "rewritten")]
+    if (
+        not scaler
+        or seen.factor > 1
+        or scaler.factor <= 1
+        or [e.kind for e in order[:2]] != ["clipped", "rewritten"]
+    ):
+        return None
+    text = (
+        f"The candidate clips gradients that still carry the GradScaler's factor of {scaler.factor:g}, "
+        "and that factor is divided out afterwards."
+    )
+    return Cause(text, "Call `scaler.unscale_(optimizer)` before clipping.", order[0].line)
+
+
+@scale_rule
 def scaler_not_undone(seen: Scaled) -> Cause | None:
     for run, excess, who in (
         (seen.candidate, seen.factor, "candidate"),

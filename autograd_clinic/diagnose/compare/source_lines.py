@@ -6,13 +6,6 @@ from ...observe.source import Line, syntax_of
 from .recorder import Scaling
 
 
-def made_at(kind: str, called: Line | None) -> Line | None:
-    """The line that makes a layer of this class, if the calling file has just one. Otherwise the call."""
-    calls = [node for node in syntax_of(called and called.file) if isinstance(node, ast.Call)]
-    numbers = {call.lineno for call in calls if ast.unparse(call.func).rpartition(".")[2] == kind}
-    return Line(called.file, numbers.pop()) if called and len(numbers) == 1 else called
-
-
 def divisor_set(division: Scaling) -> Line | None:
     """The line of the same function that sets the divisor, if there is just one. Otherwise the division."""
     if (line := division.line) is None:

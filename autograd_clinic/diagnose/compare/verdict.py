@@ -3,15 +3,28 @@
 import inspect
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
 
 from ..._text import count_text
 from ...restore import Snapshot, preserved
+from ..compiled import CompiledRun
 from ..outcomes import FREED_GRAPH
 from ..report import Code, Finding, Report
-from ..tolerance import FINE, Difference, Tensors, differences, distance, share_text, tolerance_for
+from ..tolerance import (
+    FINE,
+    MIXED_PRECISION_SLACK,
+    Difference,
+    best_factor,
+    differences,
+    distance,
+    divided,
+    norm_of,
+    share_text,
+    tolerance_for,
+)
 from .absence_causes import Absent, absence_rule
 from .causes import Cause, Pair, of_batch_norm, of_infinity, of_interference, of_modes
 from .direction_causes import Turned, direction_rule
@@ -19,7 +32,6 @@ from .experiments import Experiment, batch_statistics_off, dropout_off, nudged, 
 from .runs import Function, Run, run
 from .scale_causes import Scaled, scale_rule
 
-_MIXED_PRECISION_SLACK = 3  # times the tolerance, which one run's coarser arithmetic alone can explain
 # How far weights are moved, in units of the last place, and how many times the resulting change of a gradient
 # is allowed. In half precision one unit is already a large move.
 _FINE_NUDGE, _COARSE_NUDGE = (2, 10), (0.5, 2)
@@ -75,11 +87,25 @@ class _Comparison:
 
     def judge(self) -> Report:
         if self.comparable():
+            self.report.checked.append("gradients that are missing, scaled or turned")
+            first_runs = self.reference_run, self.candidate_run
             if self.difference():
                 self.explain()
             else:
                 self.note_equality()
+            self.judge_compiled("the reference", self.reference, first_runs[0])
+            self.judge_compiled("the candidate", self.candidate, first_runs[1])
         return self.report
+
+    def judge_compiled(self, role: str, function: Function, eager: Run) -> None:
+        if eager.compiled_at is None:
+            return
+        if self.report.notes and "eagerly" not in self.report.notes[0]:
+            self.report.notes[0] += " Those runs were made eagerly."
+        compiled = CompiledRun(
+            self.model, self.snapshot, partial(function, self.model), role, eager.compiled_at
+        )
+        compiled.judge(self.report, eager.gradients, eager.is_random, self.tolerance)
 
     def comparable(self) -> bool:
         for role, outcome in ("reference", self.reference_run), ("candidate", self.candidate_run):
@@ -94,8 +120,8 @@ class _Comparison:
                 self.report.unchecked.append(f"The gradients, because the {role} does not finish.")
         if self.report.unchecked:
             return False
-        norm = _norm(self.reference_run.gradients)
-        if not self.reference_run.has_gradient or (norm == 0 and _norm(self.candidate_run.gradients) == 0):
+        norm = norm_of(self.reference_run.gradients)
+        if not self.reference_run.has_gradient or (norm == 0 and norm_of(self.candidate_run.gradients) == 0):
             self.report.unchecked.append(
                 "The reference leaves no gradient in the model's `.grad`, or only zeros, so there is "
                 "nothing to compare with. It must call backward on a loss from this model, and not clear "
@@ -110,7 +136,7 @@ class _Comparison:
         wanted = self.reference_run.gradients
         found = self.candidate_run.gradients
         if factor != 1:
-            found = {name: g if g is None else _wide(g) / factor for name, g in found.items()}
+            found = divided(found, factor)
         gap = differences(found, wanted, self.tolerance)
         wrong = [n for n in gap.wrong if not distance(found[n], wanted[n]) <= self.rounding.get(n, 0)]
         return replace(gap, wrong=wrong, missing=[n for n in gap.missing if distance(None, wanted[n])])
@@ -146,7 +172,7 @@ class _Comparison:
             self.difference(),
             {tolerance_for(r.record.dtypes) for r in (self.candidate_run, self.reference_run)},
         )
-        small = gap.wrong and not gap.missing and gap.error < _MIXED_PRECISION_SLACK * self.tolerance
+        small = gap.wrong and not gap.missing and gap.error < MIXED_PRECISION_SLACK * self.tolerance
         return bool(small and len(precisions) == 2 and self.factor() is None)
 
     def changes(self, function: Function, before: Run, *experiments: Experiment) -> bool:
@@ -185,7 +211,7 @@ class _Comparison:
 
     def switch_to(self, experiment: Experiment, condition: str) -> bool:
         reference, candidate = self.run(self.reference, experiment), self.run(self.candidate, experiment)
-        if any(r.failure or not 0 < _norm(r.gradients) < math.inf for r in (reference, candidate)):
+        if any(r.failure or not 0 < norm_of(r.gradients) < math.inf for r in (reference, candidate)):
             return False
         self.reference_run, self.candidate_run = reference, candidate
         self.experiments.append(experiment)
@@ -238,26 +264,22 @@ class _Comparison:
         coarse = self.tolerance > FINE
         units, slack = _COARSE_NUDGE if coarse else _FINE_NUDGE
         moved = self.run(self.reference, nudged(units * self.epsilon, self.snapshot))
-        if not moved.failure and moved.has_gradient and math.isfinite(_norm(moved.gradients)):
+        if not moved.failure and moved.has_gradient and math.isfinite(norm_of(moved.gradients)):
             gaps = {n: distance(moved.gradients[n], g) for n, g in self.reference_run.gradients.items()}
             least = 0 if coarse else math.hypot(*gaps.values()) / len(gaps)  # one gap may be small by chance
             self.rounding = {name: max(gap, least) * slack for name, gap in gaps.items()}
 
     def factor(self) -> float | None:
         """The one number by which all the candidate's gradients are off, if there is one."""
-        pairs = [(g, self.reference_run.gradients[name]) for name, g in self.candidate_run.gradients.items()]
-        products = [
-            (_wide(a) * _wide(b).conj()).sum().real for a, b in pairs if a is not None and b is not None
-        ]
-        factor = float(sum(products)) / (_norm(self.reference_run.gradients) ** 2 or math.inf)
-        if not factor or not math.isfinite(factor) or abs(factor - 1) < self.tolerance:
+        factor = best_factor(self.candidate_run.gradients, self.reference_run.gradients, self.tolerance)
+        if factor is None:
             return None
         gap = self.difference(factor)
         return None if gap or gap.error > max(abs(factor - 1), abs(1 / factor - 1)) / 2 else factor
 
     def blame(self) -> None:
         candidate, reference, gap = self.candidate_run, self.reference_run, self.difference()
-        norm, pair = _norm(candidate.gradients), Pair(candidate, reference, self.tolerance)
+        norm, pair = norm_of(candidate.gradients), Pair(candidate, reference, self.tolerance)
         if missing := gap.missing or (gap.wrong if norm == 0 else []):
             effect = (
                 f"So {len(missing)} of the reference's gradients {'are' if missing[1:] else 'is'} missing."
@@ -291,14 +313,6 @@ class _Comparison:
         self.report.findings.append(
             Finding._at(cause.line, code, message, cause.fix, parameters, cause.lesson)
         )
-
-
-def _norm(gradients: Tensors) -> float:
-    return math.hypot(*(distance(None, gradient) for gradient in gradients.values()))
-
-
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
 
 
 def _hidden_dtypes(model: nn.Module) -> set[torch.dtype]:

@@ -10,18 +10,23 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._text import count_text
+from ..._torch.autograd import node_of
+from ..._torch.fsdp import gathered_twins, named_shards
 from ..._torch.modules import cut_off_checkpoint
 from ...observe import Listener
 from ...observe.nested import tensors_in
 from ...observe.source import Line, innermost_frame, is_own, line_of
 from ..report import Finding
 from ..rules import BASICS
+from .definitions import definition_of
+from .program import Program
 from .sites import Site
 
 _TRACE_SPACING = 4  # tracing is slow, so it follows only steps 1, 4, 16 and so on
 _TO_PYTHON = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__array__"})
 _TAKE_SHAPE = ("_like", "new_")
 _TAKE_FIRST = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
+_UNUSED = "No operation that leads to the loss uses these parameters."
 _FREEZE = "If they are not meant to learn, freeze them with `requires_grad_(False)`."
 
 # The cause and the fix for each kind of cut.
@@ -61,20 +66,34 @@ class Cut(NamedTuple):
 class Gradients:
     """After the first step, it follows the values that come from parameters still without a gradient."""
 
-    def __init__(self, model: nn.Module, listener: Listener) -> None:
-        self.model, self.listener = model, listener
-        self.parameters = list(model.named_parameters())
-        self.waiting = dict(enumerate(parameter for _, parameter in self.parameters))
+    def __init__(self, program: Program, listener: Listener) -> None:
+        self.program, self.listener = program, listener
+        self.model: nn.Module | None = None  # whose parameters it knows
+        self.places: dict[int, int] = {}  # by the id of each
+        self.parameters: list[nn.Parameter] = []
+        self.waiting: dict[int, nn.Parameter] = {}
         self.chances: dict[int, int] = defaultdict(int)  # steps in which each was trainable
         self.handles: dict[int, RemovableHandle] = {}
         self.served: set[int] = set()
+        self.resting: list[str] = []
+        self.not_yet_stepped: list[str] = []
         self.tracing, self.next_traced_step = False, 1
         self.sources: WeakIdKeyDictionary = WeakIdKeyDictionary()  # tensor -> {cut or None: parameters}
         self.before_loss: dict[Cut, Parameters] = defaultdict(frozenset)
         self.to_python: dict[Cut, Parameters] = defaultdict(frozenset)
         self.last_use: dict[Line | None, Parameters] = {}
+        self._learn()
+
+    def _learn(self) -> None:
+        if self.model is not self.program.model:
+            self.model = self.program.model
+            for _, parameter in named_shards(self.model):
+                if self.places.setdefault(id(parameter), len(self.parameters)) == len(self.parameters):
+                    self.waiting[len(self.parameters)] = parameter
+                    self.parameters.append(parameter)
 
     def before_backward(self, roots: list[Tensor]) -> None:
+        self._learn()
         for index, parameter in self.waiting.items():
             if index not in self.handles and parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                 self.handles[index] = parameter.register_hook(functools.partial(self._serve, index))
@@ -82,6 +101,11 @@ class Gradients:
             for cut, parameters in self.sources.get(root, {}).items():
                 if cut:
                     self.before_loss[cut] |= parameters
+
+    def after_backward(self) -> None:
+        """FSDP fills a shard's `.grad` without a backward pass reaching it."""
+        waiting = self.waiting.items()
+        self.served.update(i for i, p in waiting if type(p) is not nn.Parameter and p.grad is not None)
 
     def _serve(self, index: int, gradient: Tensor | None) -> None:
         if gradient is not None and not self.listener.paused:  # an instrument's rerun is no training
@@ -104,8 +128,10 @@ class Gradients:
         self.tracing = bool(trainable) and step == self.next_traced_step
         if step == self.next_traced_step:
             self.next_traced_step *= _TRACE_SPACING
+        twins = gathered_twins(self.program.model) if self.tracing else {}
         for index in trainable if self.tracing else ():
-            self.sources[self.waiting[index]] = {None: frozenset([index])}
+            parameter = self.waiting[index]
+            self.sources[twins.get(parameter, parameter)] = {None: frozenset([index])}
 
     def trace(self, name: str, args: Any, kwargs: Any, result: object, site: Site) -> None:
         if name == "grad" or name.startswith(_TAKE_SHAPE) or name.endswith(_TAKE_SHAPE):
@@ -124,7 +150,7 @@ class Gradients:
         for tensor in tensors_in([args[0] if name == "__setitem__" else result]):
             if isinstance(tensor, nn.Parameter):
                 continue
-            if whole and tensor.grad_fn is None:
+            if whole and node_of(tensor) is None:
                 cut = _cut(name, site)
                 rest = {other: parameters for other, parameters in sources.items() if other}
                 self.sources[tensor] = rest | {cut: _union(rest.get(cut), whole)}
@@ -143,21 +169,43 @@ class Gradients:
 
     def findings(self, least_steps: int) -> list[Finding]:
         """A cut on the way to the loss is proof at once. Other parameters may not have had their turn."""
-        present = {id(parameter) for parameter in self.model.parameters()}
+        names = {id(parameter): name for name, parameter in named_shards(self.program.model)}
         groups: dict[tuple[Line | None, str, str], list[str]] = defaultdict(list)
         for index, parameter in self.waiting.items():
-            if index in self.served or id(parameter) not in present or not parameter.requires_grad:
+            if index in self.served or id(parameter) not in names or not self.program.should_learn(parameter):
                 continue
-            proven = _first(self.before_loss, index)
-            if proven or self.chances[index] >= least_steps:
-                cause = _explain(proven) if proven else self._guess(index)
-                groups[cause].append(self.parameters[index][0])
+            name, proven = names[id(parameter)], _first(self.before_loss, index)
+            if self.program.awaits_its_turn(parameter):
+                self.not_yet_stepped.append(name)
+            elif proven:
+                groups[_explain(proven)].append(name)
+            elif self.chances[index] >= least_steps:
+                cause = self._guess(index, name)
+                if cause[1] == _UNUSED and self._is_resting(name):
+                    self.resting.append(name)
+                else:
+                    groups[cause].append(name)
         return [
             Finding._at(line, "missing-gradient", f"{cause} {_effect(names)}", fix, names, BASICS)
             for (line, cause, fix), names in groups.items()
         ]
 
-    def _guess(self, index: int) -> tuple[Line | None, str, str]:
+    def _is_resting(self, name: str) -> bool:
+        """Whether it lies in one of a list of like modules, others of which learn, as with experts."""
+        steps, model = name.split("."), self.program.model
+        for depth in range(len(steps) - 1):
+            group = model.get_submodule(".".join(steps[:depth]))
+            if isinstance(group, nn.ModuleList | nn.ModuleDict) and (depth or self.program.is_one_model):
+                own = group.get_submodule(steps[depth])
+                alike = [other for other in group.children() if type(other) is type(own)]
+                if not self._learns(own) and any(map(self._learns, alike)):
+                    return True
+        return False
+
+    def _learns(self, module: nn.Module) -> bool:
+        return any(self.places.get(id(parameter)) in self.served for parameter in module.parameters())
+
+    def _guess(self, index: int, name: str) -> tuple[Line | None, str, str]:
         if cut := _first(self.to_python, index):
             cause = (
                 f"`{_call(cut.kind)}` turns a result into plain numbers, which have no graph, and the result "
@@ -167,13 +215,8 @@ class Gradients:
         if line := _first(dict(reversed(self.last_use.items())), index):
             cause = "The result of this line never reaches a loss on which backward is called."
             return line, cause, f"Add it to the loss. {_FREEZE}"
-        owner = self.model.get_submodule(self.parameters[index][0].rpartition(".")[0])
-        cause = "No operation that leads to the loss uses these parameters."
-        return (
-            _definition(owner, self.model),
-            cause,
-            f"Use them in the forward pass, or remove them. {_FREEZE}",
-        )
+        line = definition_of(self.program.model, name.rpartition(".")[0])
+        return line, _UNUSED, f"Use them in the forward pass, or remove them. {_FREEZE}"
 
 
 def _union(known: Parameters | None, more: Parameters) -> Parameters:
@@ -205,13 +248,3 @@ def _explain(cut: Cut) -> tuple[Line | None, str, str]:
 
 def _effect(names: list[str]) -> str:
     return f"So {count_text(len(names), 'trainable parameter')} got no gradient in any step."
-
-
-def _definition(owner: nn.Module, model: nn.Module) -> Line | None:
-    """The nearest `forward` around a module that the user wrote."""
-    path = next(name for name, module in model.named_modules() if module is owner).split(".")
-    for depth in range(len(path), -1, -1):
-        code = getattr(type(model.get_submodule(".".join(path[:depth]))).forward, "__code__", None)
-        if code and is_own(code.co_filename):
-            return Line(code.co_filename, code.co_firstlineno)
-    return None

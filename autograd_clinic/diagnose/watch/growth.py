@@ -1,20 +1,24 @@
 """Findings on what piles up: graphs, tensors and hooks."""
 
+import gc
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import islice
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ..._text import size_text
+from ..._torch.autograd import node_of
 from ...observe import Backward
 from ...observe.graph import walk
 from ...observe.source import Line
 from ..report import Code, Finding
 from ..rules import GRADNORM, distinct
+from .cycles import Cycle, cycles_holding
 from .holders import Variables, containers, filling_line
 from .live_tensors import LiveTensors
+from .program import Program
 from .retention import CLIMB_STEPS, PILING_STEPS, Retention, Tag
 from .sites import Site
 
@@ -51,8 +55,8 @@ class Unused:
 class Growth:
     """Looks for holders while the loop runs, since its variables may be gone when the watch ends."""
 
-    def __init__(self, model: nn.Module, live: LiveTensors) -> None:
-        self.model, self.live = model, live
+    def __init__(self, program: Program, live: LiveTensors) -> None:
+        self.program, self.live = program, live
         self.suspects: dict[Retention, Holder | None] = {}
         self.rates: dict[Retention, float] = {}  # bytes a step
         self.searched_at: dict[Retention, int] = {}
@@ -64,6 +68,7 @@ class Growth:
         self.settled: list[Finding] = []
         self.hooks: dict[Site, dict[int, RemovableHandle]] = {}
         self.hook_counts: dict[Site, int] = {}
+        self.cycles: dict[Retention, Cycle] = {}
 
     def before_backward(self, backward: Backward, site: Site) -> None:
         # A retaining `grad` changes nothing after a `backward` that has already kept the whole graph.
@@ -95,6 +100,8 @@ class Growth:
     def _search(self, retentions: list[Retention]) -> None:
         holders = self._holders(retentions, "step")
         sizes = self.live.sizes(before=self.live.step - 1)
+        if not holders and not self.cycles and not gc.isenabled():
+            self.cycles = cycles_holding(retentions, self.live)
         for retention in retentions:
             self.suspects.pop(retention, None)
             self.suspects[retention], self.searched_at[retention] = (
@@ -109,20 +116,21 @@ class Growth:
 
     def _holders(self, retentions: list[Retention], unit: str) -> dict[Retention, Holder]:
         """For each retention, the variable that holds its products of the most steps, or passes."""
-        variables, wanted = Variables(self.model), set(retentions)
+        variables, wanted = Variables(self.program.model), set(retentions)
         ages: dict[tuple[Retention, str], set[int]] = defaultdict(set)
         chains: dict[Retention, Holder] = {}
         with_graph = set()
         for path, tensor in variables.tensors:
-            for tag in self.live.node_tag(tensor.grad_fn), self.live.tensor_tag(tensor):
+            node = node_of(tensor)
+            for tag in self.live.node_tag(node), self.live.tensor_tag(tensor):
                 if tag is None or tag.retention not in wanted:
                     continue
                 for container in containers(path):
                     ages[tag.retention, container].add(getattr(tag, unit))
-                    if tensor.grad_fn is not None:
+                    if node is not None:
                         with_graph.add((tag.retention, container))
                 if tag.retention not in chains and self._is_chain(tensor, tag, unit):
-                    chains[tag.retention] = Holder(path, chain=True, with_graph=tensor.grad_fn is not None)
+                    chains[tag.retention] = Holder(path, chain=True, with_graph=node is not None)
         found: dict[Retention, Holder] = {}
         for (retention, name), held in sorted(ages.items(), key=lambda item: (len(item[1]), len(item[0][1]))):
             if len(held) >= PILING_STEPS:
@@ -191,6 +199,10 @@ class Growth:
             retention: holder for retention, holder in self.suspects.items() if retention.grows(optimized)
         }
         graphs = {retention: holder for retention, holder in growing.items() if retention.of_graphs}
+        if cycle := next((self.cycles[one] for one in growing if one in self.cycles), None):
+            return [
+                _finding(cycle.line, "graph-growth" if graphs else "memory-growth", str(cycle), cycle.fix)
+            ]
         found = self._graph_findings(graphs) if graphs else []
         found += self.settled + [u.finding for u in self.unused if finished or u.step < self.live.step]
         tensors = {

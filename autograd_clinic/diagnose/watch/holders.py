@@ -28,7 +28,7 @@ class Variables:
         names = {module: f"model.{name}".rstrip(".") for name, module in model.named_modules()}
         roots: dict[str, object] = {}
         frames = own_frames()
-        scopes = [(frame.f_code.co_name, _locals(frame)) for frame in frames]
+        scopes = [(frame.f_code.co_name, locals_of(frame)) for frame in frames]
         scopes += [(frame.f_globals.get("__name__", ""), frame.f_globals) for frame in frames]
         scopes.append(("watch", {"model": model}))
         for scope, variables in scopes:
@@ -56,12 +56,23 @@ class Variables:
             self.bounded.add(path)
 
 
-def _locals(frame: FrameType) -> dict[str, object]:
+def locals_of(frame: FrameType) -> dict[str, object]:
     own = frame.f_locals
     found = dict(own)
     if type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         own.clear()  # before Python 3.13 this is a copy that the frame keeps, with its tensors
     return found
+
+
+def values_in_use() -> list[object]:
+    """Of the variables that the user's running code mentions, and not all that a notebook has collected."""
+    values = []
+    for frame in own_frames():
+        code, scope = frame.f_code, frame.f_globals | locals_of(frame)
+        values += [
+            scope[name] for name in (*code.co_names, *code.co_varnames, *code.co_freevars) if name in scope
+        ]
+    return values
 
 
 def containers(path: str) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._torch.autograd import node_of
 from ..._torch.tensors import has_storage, is_view
 from .retention import PILING_STEPS, Retention, Tag
 from .sites import Site
@@ -32,9 +33,7 @@ class LiveTensors:
     def __init__(self) -> None:
         self.step = self.pass_number = self.updates = 0  # a step, too, ends a pass
         self.blocks: dict[int, Storage] = {}
-        self.retentions: dict[
-            Retention, None
-        ] = {}  # those with anything alive, in the order of their last use
+        self.retentions: dict[Retention, None] = {}  # those with anything alive, the last used last
         self.in_backward = False
         self._running: list[Retention] = []
         self._key = object()
@@ -42,10 +41,10 @@ class LiveTensors:
 
     def add(self, tensor: Tensor, source: object, name: str, site: Site) -> None:
         """`tensor` is the result of the operation `name`, whose first argument was `source`."""
-        if tensor.requires_grad and not tensor.is_leaf:
+        if tensor.requires_grad and (node := node_of(tensor)) is not None:
             if (retention := site.graphs).closed:
                 return
-            tensor.grad_fn.metadata.setdefault(self._key, retention.current or self._new_tag(retention))  # type: ignore[union-attr]
+            node.metadata.setdefault(self._key, retention.current or self._new_tag(retention))
             if len(retention.tags) < PILING_STEPS:  # its size matters only if graphs begin to pile up
                 return
         if not has_storage(tensor):
@@ -62,7 +61,7 @@ class LiveTensors:
             return
         if isinstance(source, Tensor):
             shared = tensor is source or is_view(tensor) or name in _PUTS_ASIDE
-            fresh = name in _PUTS_ASIDE and (self.in_backward or not source.is_leaf)
+            fresh = name in _PUTS_ASIDE and (self.in_backward or node_of(source) is not None)
             if shared and not fresh and has_storage(source) and source.untyped_storage() is storage:
                 return  # older than the watch, like a batch of a data set
         elif name in _JOINS and isinstance(source, list | tuple):
@@ -74,6 +73,10 @@ class LiveTensors:
         )
         if len(self.blocks) > self._sweep_at:
             self._sweep()
+
+    def add_node(self, node: Any, site: Site) -> None:
+        if not (retention := site.graphs).closed:
+            node.metadata.setdefault(self._key, retention.current or self._new_tag(retention))
 
     def _note_join(self, joined: Tensor, parts: Iterable[Tensor], retention: Retention) -> None:
         for part in parts:

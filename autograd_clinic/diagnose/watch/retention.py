@@ -9,13 +9,8 @@ if TYPE_CHECKING:
 LEVEL_STEPS = 2  # a healthy loop keeps this step's results, and the last one's until they are overwritten
 PILING_STEPS = LEVEL_STEPS + 1
 CLIMB_STEPS = 6  # a shorter climb proves nothing
-_LIVE_GRAPHS, _LIVE_TENSORS = (
-    4,
-    5,
-)  # steps' worth that a climb must reach. Short histories of tensors are common.
-_UPDATES_IN_A_LEAK = (
-    4  # graphs that are dropped within fewer updates belong to an algorithm, such as unrolling
-)
+_LIVE_GRAPHS, _LIVE_TENSORS = 4, 5  # steps' worth that a climb must reach. Short histories are common.
+_UPDATES_IN_A_LEAK = 4  # graphs that are dropped sooner belong to an algorithm, such as unrolling
 _PATIENCE = 1.5  # times its longest pause, after which a climb counts as over
 _FOLLOWED_STEPS = 64  # how many steps of one retention are followed singly
 

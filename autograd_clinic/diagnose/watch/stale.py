@@ -3,10 +3,10 @@
 import weakref
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._torch.autograd import next_node_number, node_number, output_shape, saved_tensor_errors
+from ..._torch.autograd import next_node_number, node_number, node_of, output_shape, saved_tensor_errors
 from ..._torch.tensors import has_storage
 from ...observe import Backward
 from ...observe.graph import walk
@@ -16,6 +16,7 @@ from ..report import Finding
 from ..rules import ACCUMULATION
 from .holders import Variables
 from .live_tensors import LiveTensors
+from .program import Program
 from .sites import Site
 
 _CHANGED = "modified by an inplace operation"
@@ -29,8 +30,8 @@ class Crossing(NamedTuple):
 
 
 class Stale:
-    def __init__(self, model: nn.Module, live: LiveTensors) -> None:
-        self.model, self.live = model, live
+    def __init__(self, program: Program, live: LiveTensors) -> None:
+        self.program, self.live = program, live
         self.findings: dict[Line | None, Finding] = {}
         self.start = self.now = next_node_number()
         self.freed_before: list[Any] = []
@@ -104,7 +105,7 @@ class Stale:
         node, tensor = max(broken, key=lambda pair: node_number(pair[0]), default=(None, None))
         block = None if tensor is None else self.live.block(tensor)
         writer = block.writer if block is not None else None
-        names = [name for name, p in self.model.named_parameters() if _share(p, tensor)]
+        names = [name for name, p in self.program.model.named_parameters() if _share(p, tensor)]
         stepped = [
             step
             for optimizer, step in self.updates.items()
@@ -129,7 +130,7 @@ class Stale:
             what = f"`{names[0]}`" if names else "a parameter"
             fix = "Finish every backward pass before this update, or run the forward pass again after it."
         else:
-            held = (path for path, other in Variables(self.model).tensors if _share(other, tensor))
+            held = (path for path, other in Variables(self.program.model).tensors if _share(other, tensor))
             what = next((f"`{path}`" for path in held), "a tensor")
             fix = "Write it out of place (`x = x + y`, `inplace=False`), or change a `.clone()`."
         message = (
@@ -143,8 +144,8 @@ class Stale:
         tag = self.live.node_tag(crossing.node)
         shape = output_shape(*crossing)
         ranked: list[tuple[tuple[bool, ...], int, str]] = []
-        for place, tensor in Variables(self.model).tensors:
-            node, other = tensor.grad_fn, self.live.node_tag(tensor.grad_fn)
+        for place, tensor in Variables(self.program.model).tensors:
+            node, other = node_of(tensor), self.live.node_tag(node_of(tensor))
             alike = tag and other and other.retention is tag.retention and type(node) is type(crossing.node)
             if node is crossing.node or alike:
                 flaws = node is not crossing.node, tensor.output_nr != crossing.output, tensor.shape != shape

@@ -1,21 +1,25 @@
 """Listens to a loop's operations, backward passes and updates, and divides them into passes and steps."""
 
-from types import FrameType
+from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from ..._torch.compiling import is_compiled_node
 from ..._torch.modules import outermost_module_call
 from ...observe import Backward, Listener, Stretch
+from ...observe.graph import walk
 from ...observe.nested import is_in_place
 from .gradients import Gradients
 from .growth import LEAST_PASSES, Growth
 from .live_tensors import LiveTensors
+from .program import Program
 from .retention import LEVEL_STEPS
-from .sites import Site, Sites
+from .sites import Site
 from .stale import Stale
+from .unused_graphs import UnusedGraphs
 
 _MOST_PASSES = 64  # forward passes between two steps that are told apart
 _PASSES_BETWEEN_CHECKS = 8  # for unused graphs, after the first few, since each check visits every site
@@ -29,13 +33,14 @@ _HANDLED_WITHOUT_TENSOR = frozenset({"__setitem__", "__set__", "numpy"})
 class Steps(Listener):
     follows = (Stretch.BACKWARD,)  # hooks may keep tensors during it. An optimizer keeps only its own state.
 
-    def __init__(self, model: nn.Module, entry: FrameType | None) -> None:
-        self.sites, self.live = Sites(entry), LiveTensors()
-        self.growth, self.stale = Growth(model, self.live), Stale(model, self.live)
-        self.gradients = Gradients(model, self)
-        self.stepping: set[Site] = set()  # the backward passes and updates of the current step
+    def __init__(self, program: Program) -> None:
+        self.sites, self.live, self.unused = program.sites, LiveTensors(), UnusedGraphs()
+        self.growth, self.stale = Growth(program, self.live), Stale(program, self.live)
+        self.gradients = Gradients(program, self)
+        self.stepping: set[tuple[Site, object]] = set()  # the backward passes and updates of the current step
         self.used: set[int] = set()  # the parameters of the current forward pass
         self.module_call: object = None
+        self.saw_compiled = False
         self.backward_site: Site | None = None
         self.passes = self.position = self.skip_until = 0  # the last two count operations in a pass
 
@@ -99,6 +104,7 @@ class Steps(Listener):
 
     def new_pass(self) -> None:
         self.live.end_pass()
+        self.unused.new_pass()
         if self.passes >= LEAST_PASSES and (
             self.passes < _PASSES_BETWEEN_CHECKS or self.passes % _PASSES_BETWEEN_CHECKS == 0
         ):
@@ -120,17 +126,27 @@ class Steps(Listener):
     def before_backward(self, backward: Backward) -> None:
         if not backward.nested:
             self.backward_site = site = self.sites.here()
+            self.tag_compiled(backward.roots, site)
+            self.unused.before_backward(backward.roots)
             self.gradients.before_backward(backward.roots)
             self.growth.before_backward(backward, site)
             self.stale.before_backward(backward, site)
             self.live.in_backward = True
+
+    def tag_compiled(self, roots: list[Tensor], site: Site) -> None:
+        """Compiled code is not heard. Its nodes belong to the backward pass that meets them."""
+        for node in islice(walk(roots), _ENDS):
+            if is_compiled_node(node):
+                self.saw_compiled = True
+                self.live.add_node(node, site)
 
     def after_backward(self, backward: Backward, error: BaseException | None) -> None:
         if not backward.nested and (site := self.backward_site):
             self.live.in_backward = False
             self.stale.after_backward(backward, site, error)
             if error is None and (backward.fills_grad or not backward.retain_graph):
-                self.advance(site)
+                self.gradients.after_backward()
+                self.advance((site, None))
 
     def before_update(self, optimizer: Optimizer, stretch: Stretch | None) -> None:
         if not self.live.in_backward:
@@ -138,17 +154,17 @@ class Steps(Listener):
             site.tensors.closed = True  # an optimizer's own state is no leak
             self.live.updates += 1
             if stretch is not None:  # a closure's backward pass counts the step
-                self.advance(site)
+                self.advance((site, id(optimizer)))
 
     def hook_added(self, handle: RemovableHandle) -> None:
         self.growth.new_hook(handle, self.sites.here())
 
-    def advance(self, site: Site) -> None:
+    def advance(self, event: tuple[Site, object]) -> None:
         """A step is counted when a line runs again. So a loop with two backward passes takes one step."""
-        if not self.stepping or site in self.stepping:
+        if not self.stepping or event in self.stepping:
             self.stepping.clear()
             self.growth.end_step()
             self.gradients.end_step(self.live.step)
             self.passes = 0
-        self.stepping.add(site)
+        self.stepping.add(event)
         self.used.clear()

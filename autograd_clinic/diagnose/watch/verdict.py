@@ -1,68 +1,238 @@
-"""`watch`: listens to a loop, and writes the report when it ends."""
+"""`watch`: listens to a loop, and writes the report when it ends or has made enough updates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from types import FrameType
 
 from torch import nn
+from torch.optim import Optimizer
 
-from ..._interrupts import contextmanager
-from ..._text import count_text
-from ...observe import listening
+from ..._interrupts import contextmanager, uninterruptible
+from ..._text import count_text, names_text
+from ..._torch.thread_state import in_backward, no_function_modes
+from ...observe import Backward, Listener, listening
 from ...observe.source import innermost_frame, is_caller
 from ..outcomes import blind_spots
 from ..report import Report
+from .check import HABIT, Check
+from .gradient_edits import GradientEdits
+from .item_weights import ItemWeights
+from .non_finite import LateNonFinite, NonFinite
+from .offloads import Offloads
+from .out_of_memory import OutOfMemory
+from .program import Program
+from .replays import Replays
+from .replicas import Replicas
 from .retention import LEVEL_STEPS
+from .schedules import Schedules
+from .stale_casts import StaleCasts
 from .steps import Steps
+from .weights import Weights
 
+FIRST_UPDATES = 12  # that get every check. Later ones get only those that cost little.
 _STEPS_FOR_VERDICT = 8  # the shortest climb that counts, after two steps in which things settle
 _STEPS_IF_LEVEL = 3  # enough where nothing at all outlives the next step
+_LONGEST_WINDOW = 512  # backward passes. A loop that goes longer without an update makes none.
+_EXPLAIN_ERRORS = ("stale-graph", "step-fails", "out-of-memory")
+_ALWAYS = [
+    "tensors, graphs and hooks that pile up",
+    "missing gradients",
+    "stale graphs",
+    "graphs that go unused",
+]
 
 
 @contextmanager
-def watch(model: nn.Module) -> Iterator[Report]:
-    """Look for memory that piles up, missing gradients and stale graphs in an unchanged training loop.
+def watch(model: nn.Module | None = None, updates: int | None = None) -> Iterator[Report]:
+    """Look for what goes wrong in an unchanged training loop.
 
         with watch(model) as report:
             train()
         print(report)
 
-    The report is filled in when the block ends, also if it ends with an exception.
+    The report is filled in when the block ends, also if it ends with an exception. With no `model`, it
+    finds the models by itself. After `updates` updates it ends early, and the loop runs on unwatched. In both
+    cases it also shows the report.
     """
-    if not isinstance(model, nn.Module):
+    if model is not None and not isinstance(model, nn.Module):
         raise TypeError(
-            f"watch takes an nn.Module, not {type(model).__name__}. For several models, "
+            f"watch takes an nn.Module, not {type(model).__name__}. For several models, leave it out, or "
             "write watch(nn.ModuleList([first, second]))."
         )
-    report = Report("watch", unchecked=["Anything so far: the report is filled in when the block ends."])
-    steps, finished = Steps(model, innermost_frame(is_caller)), False
-    try:
-        with listening(steps):
-            yield report
-        finished = True
-    finally:
-        steps.gradients.close()
-        _conclude(report, steps, finished)
+    if updates is not None and (type(updates) is not int or updates < 1):
+        raise ValueError(f"updates is the number of updates to watch, 1 or more, not {updates!r}.")
+    shows = model is None or updates is not None
+    watcher = Watcher("watch", model, updates, innermost_frame(is_caller), Report._show if shows else id)
+    with watcher.watching():
+        yield watcher.report
 
 
-def _conclude(report: Report, steps: Steps, finished: bool) -> None:
-    report.findings += steps.stale.findings.values()
-    if steps.failure:  # what it counted until then would be taken for the whole loop
-        report.unchecked[:] = blind_spots(steps)
-        return
-    steps.live.end_pass()
-    if finished:
-        steps.growth.check_passes()
-    report.findings += steps.growth.findings(finished) + steps.gradients.findings(_STEPS_FOR_VERDICT)
-    report.unchecked.clear()
-    count = count_text(steps.live.step, "step")
-    level = (
-        all(one.most_steps <= LEVEL_STEPS for one in steps.live.retentions) and steps.gradients.all_served()
-    )
-    if steps.live.step >= (_STEPS_IF_LEVEL if level else _STEPS_FOR_VERDICT):
-        report.notes.append(f"Watched {count}.")
-    else:
-        report.unchecked.append(
-            f"Growth and missing gradients: the loop finished {count} with a backward pass on this "
-            f"thread, and it takes {_STEPS_FOR_VERDICT} to judge them."
+class Watcher(Listener):
+    """Starts the listeners and ends them. `on_report` is called once, when the report has been filled in."""
+
+    def __init__(
+        self,
+        tool: str,
+        model: nn.Module | None,
+        updates: int | None,
+        entry: FrameType | None,
+        on_report: Callable[[Report], object],
+        on_update: Callable[[int], object] = id,
+    ) -> None:
+        self.limit, self.on_report, self.on_update = updates, on_report, on_update
+        self.report = Report(
+            tool, unchecked=["Anything so far: the report is filled in when the block ends."]
         )
-    if not finished and not steps.stale.findings:
-        report.unchecked.append("The rest of the loop, because an exception ended it.")
+        self.report._is_pending = True
+        self.program = program = Program(model, entry)
+        self.steps, self.late = Steps(program), LateNonFinite(program)
+        edits = GradientEdits(program)
+        schedules = Schedules(program, edits)
+        self.replicas, self.memory = Replicas(program, edits, schedules), OutOfMemory(program)
+        self.checks: list[Check] = [
+            *(edits, ItemWeights(program, edits), schedules, Weights(program, edits, schedules)),
+            *(StaleCasts(program), NonFinite(program, edits), Replays(program), Offloads(program)),
+            *(self.replicas, self.memory),
+        ]
+        program.checks = list(self.checks)
+        self.early = Report(tool)  # what the first updates showed
+        self.checked_updates, self.was_cut_short = 0, False
+        self._always, self._at_first = ExitStack(), ExitStack()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        error = None
+        try:
+            with self._always, self._at_first:
+                self._always.enter_context(listening(self.program, self.steps, self.late))
+                self._at_first.enter_context(listening(self.program.models, *self.checks))
+                self._always.enter_context(listening(self))
+                yield
+        except BaseException as raised:
+            error = None if isinstance(raised, SystemExit) and not raised.code else raised
+            raise
+        finally:
+            self._conclude(error)
+            del error
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._advance()
+
+    def before_backward(self, backward: Backward) -> None:
+        if not self.program.stepped:  # an update that is made by hand shows only now
+            self._advance()
+
+    @uninterruptible
+    def _advance(self) -> None:
+        updates = self.program.updates
+        if in_backward() or (self.program.models.running and self.program.checks):
+            return
+        self.on_update(updates)
+        is_idle = not updates and self.program.passes > _LONGEST_WINDOW
+        if self.limit is not None and (updates >= self.limit or is_idle):
+            self.end_early(None)
+        elif self.limit is None and self.program.checks and (updates >= FIRST_UPDATES or is_idle):
+            self._at_first.close()
+            self._judge_first_updates()
+            self.late.is_on, self.memory.is_following = True, False
+
+    @uninterruptible
+    def end_early(self, error: BaseException | None) -> None:
+        self.was_cut_short = error is not None
+        self.step_aside()
+        self._conclude(error)
+
+    def step_aside(self) -> None:
+        self._at_first.close()
+        self._always.close()
+
+    def _judge_first_updates(self) -> None:
+        checks, self.program.checks = self.program.checks, []
+        self.checked_updates = self.program.updates if checks else self.checked_updates
+        for check in checks:
+            if check is not self.memory:
+                check.tell(lambda check: check.judge(self.early))
+        self.early.unchecked += blind_spots(*checks)
+
+    def _conclude(self, error: BaseException | None) -> None:
+        report = self.report
+        if not report._is_pending:
+            return
+        report._is_pending, report.unchecked[:] = False, []
+        self.steps.gradients.close()
+        self.replicas.error = self.memory.error = error
+        with no_function_modes():
+            self._judge_first_updates()
+            self.memory.tell(lambda check: check.judge(report))
+            self._judge_steps(finished=error is None)
+        self.replicas.error = self.memory.error = None
+        report.findings += self.early.findings
+        if not any(finding.code == "non-finite" for finding in report.findings):
+            report.findings += self.late.findings()
+        report.unchecked += [
+            *self.early.unchecked,
+            *blind_spots(self.program, self.program.models, self.late, self),
+        ]
+        report.unchecked[:] = dict.fromkeys(report.unchecked)
+        report.notes += self.early.notes
+        if error is not None and not any(finding.code in _EXPLAIN_ERRORS for finding in report.findings):
+            report.unchecked.append("The rest of the loop, because an exception ended it.")
+        self._say_what_was_checked()
+        self.on_report(report)
+
+    def _judge_steps(self, finished: bool) -> None:
+        report, steps = self.report, self.steps
+        report.findings += steps.stale.findings.values()
+        if steps.failure:  # what it counted until then would be taken for the whole loop
+            report.unchecked += blind_spots(steps)
+            return
+        steps.live.end_pass()
+        if finished:
+            steps.growth.check_passes()
+            steps.unused.end_run()
+        growth = steps.growth.findings(finished)
+        report.findings += growth + steps.gradients.findings(_STEPS_FOR_VERDICT)
+        if not any(finding.code == "graph-growth" for finding in growth):
+            report.findings += steps.unused.findings()
+            report.notes += steps.unused.notes()
+        count = count_text(steps.live.step, "step")
+        updates = self.program.updates
+        level = (
+            all(one.most_steps <= LEVEL_STEPS for one in steps.live.retentions)
+            and steps.gradients.all_served()
+        )
+        if steps.live.step >= (_STEPS_IF_LEVEL if level else _STEPS_FOR_VERDICT):
+            within = f", in {count_text(updates, 'update')}" if 0 < 2 * updates <= steps.live.step else ""
+            report.notes.append(f"Watched {count}{within}.")
+            report.checked += _ALWAYS
+        else:
+            report.unchecked.append(
+                f"Growth and missing gradients: the loop finished {count} with a backward pass on this "
+                f"thread, and it takes {_STEPS_FOR_VERDICT} to judge them."
+            )
+        if steps.saw_compiled:
+            report.notes.append(
+                "Compiled code ran as written. Its results were followed, but not its inside."
+            )
+        if waiting := steps.gradients.not_yet_stepped:
+            report.unchecked.append(
+                f"Whether {names_text(waiting)} learn. Their optimizer has not stepped yet."
+            )
+        if resting := steps.gradients.resting:
+            report.notes.append(f"{names_text(resting)} got no gradient, while modules of their kind did.")
+
+    def _say_what_was_checked(self) -> None:
+        report, program = self.report, self.program
+        if self.checked_updates >= HABIT:
+            checks = [
+                check for check in self.checks if check is not self.replicas or self.replicas.has_replicas
+            ]
+            early = [check.looks_for for check in checks if check.looks_for and not check.failure]
+            if early and program.updates > self.checked_updates:
+                early[0] = f"and, in the first {self.checked_updates} updates, {early[0]}"
+            report.checked += early
+        elif program.passes and not report.findings:
+            seen = count_text(self.checked_updates, "update")
+            report.notes.append(
+                f"The loop made {seen}, and it takes {HABIT} to judge how the weights are updated."
+            )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from ..._torch.autograd import Node, Region, Saved, storage_key
+from ..._torch.fsdp import named_as_used
 from ...observe.graph import read_graph
 from .checkpoint_tensors import CheckpointTensors
 from .picture import Kind
@@ -87,7 +88,7 @@ class GraphAnalysis:
 
     def _find_leaves(self, model: nn.Module | None, names: Mapping[str, Tensor]) -> dict[int, Leaf]:
         leaves = {}
-        for name, parameter in model.named_parameters() if model is not None else ():
+        for name, parameter in named_as_used(model) if model is not None else ():
             leaves[id(parameter)] = Leaf(name, parameter, True)
         for name, tensor in names.items():
             if tensor.grad_fn is None and (tensor is not self.loss or tensor.requires_grad):

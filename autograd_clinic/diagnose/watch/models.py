@@ -1,0 +1,121 @@
+"""Finds a running program's models, and the variables that name them."""
+
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import Tensor, nn
+
+from ..._torch.thread_state import in_backward
+from ...observe import Backward, Listener
+from ...observe.graph import leaves_behind
+from ...observe.source import Line, own_frames, own_line
+from .holders import locals_of
+
+
+class Models(Listener):
+    """Learns of each module with parameters as it is first called."""
+
+    def __init__(self, given: nn.Module | None) -> None:
+        self.given = given
+        self.roots: dict[str, nn.Module] = {} if given is None else {"model": given}  # by their variables
+        self.model: nn.Module = nn.ModuleDict() if given is None else given  # the given one, or all
+        self.unregistered: dict[nn.Module, tuple[nn.Module, str]] = {}  # each with its holder and attribute
+        self.loose: dict[Any, tuple[nn.Module, str]] = {}  # the same for tensors that require a gradient
+        self._searched_for_loose: WeakSet[nn.Module] = WeakSet()
+        self.attached_at: WeakKeyDictionary[nn.Module, Line | None] = WeakKeyDictionary()
+        self.running: list[nn.Module] = []
+        self._searched: set[int] = set()  # parameters, by their ids
+        self._known = set() if given is None else set(given.modules())
+
+    def module_attached(self, module: nn.Module) -> None:
+        self.attached_at.setdefault(module, own_line())
+
+    def before_module(self, module: nn.Module, args: Any) -> None:
+        if in_backward():
+            return
+        if module not in self._known and next(module.parameters(), None) is not None:
+            self._learn(module)
+        if module not in self._searched_for_loose:
+            self._searched_for_loose.add(module)
+            self._find_loose(module)
+        self.running.append(module)
+
+    def _find_loose(self, module: nn.Module) -> None:
+        """Before its first call, so that no result of that is mistaken for one."""
+        for name, value in vars(module).items():
+            values = list(value) if type(value) in (list, tuple) else [value]
+            tensors = [one for one in values if isinstance(one, Tensor) and one.requires_grad]
+            if tensors and not name.startswith("_"):
+                registered = {p for root in self.roots.values() for p in root.parameters()}
+                self.loose |= {
+                    leaf: (module, name) for leaf in leaves_behind(tensors) if leaf not in registered
+                }
+
+    def after_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not in_backward():
+            del self.running[-1:]
+
+    def before_backward(self, backward: Backward) -> None:
+        """A model is not heard if it runs inside compiled code, or if its `forward` is called directly."""
+        if backward.nested:
+            return
+        known = {
+            parameter
+            for root in (*self.roots.values(), *self.unregistered)
+            for parameter in root.parameters()
+        }
+        leaves = {leaf for leaf in leaves_behind(backward.roots) if isinstance(leaf, nn.Parameter)}
+        if strangers := {leaf for leaf in leaves - known if id(leaf) not in self._searched}:
+            self._searched.update(map(id, strangers))
+            for _, module in _modules_in_variables():
+                if module not in self._known and strangers.intersection(module.parameters()):
+                    self._learn(module)
+
+    def _learn(self, module: nn.Module) -> None:
+        if any(module in root.modules() for root in self.roots.values()):  # it has been attached since
+            self._known.add(module)
+        elif self.running and (attribute := _attribute_holding(self.running[-1], module)):
+            self.unregistered[module] = self.running[-1], attribute
+            self._known.update(module.modules())
+        else:
+            name, root = _largest_variable_around(module)
+            inside = set(root.modules())
+            self.roots = {n: r for n, r in self.roots.items() if r not in inside or r is self.given}
+            self.roots[f"{name}_{len(self.roots) + 1}" if name in self.roots else name] = root
+            self._known |= inside
+            if self.given is None:
+                self.model = root if len(self.roots) == 1 else _bundle(self.roots)
+
+
+def _bundle(roots: dict[str, nn.Module]) -> nn.Module:
+    bundle = nn.Module()
+    for name, root in roots.items():
+        bundle.add_module(f"{name}_" if hasattr(bundle, name) else name, root)
+    return bundle
+
+
+def _attribute_holding(holder: nn.Module, module: nn.Module) -> str | None:
+    for name, value in vars(holder).items():
+        if isinstance(value, list | tuple | dict) and not name.startswith("_"):
+            items = value.values() if isinstance(value, dict) else value
+            if any(item is module for item in items):
+                return name
+    return None
+
+
+def _modules_in_variables() -> list[tuple[str, nn.Module]]:
+    """In the user's running functions, and in the attributes of a `self` there that is no module."""
+    scopes = [scope for frame in reversed(own_frames()) for scope in (frame.f_globals, locals_of(frame))]
+    owners = [scope["self"] for scope in scopes if not isinstance(scope.get("self"), nn.Module | None)]
+    return [
+        (name if name != "self" else type(value).__name__, value)
+        for scope in scopes + [getattr(owner, "__dict__", {}) for owner in owners]
+        for name, value in list(scope.items())
+        if issubclass(type(value), nn.Module) and not name.startswith("_")
+    ]
+
+
+def _largest_variable_around(module: nn.Module) -> tuple[str, nn.Module]:
+    """A loop may call `model.encoder` and never `model`."""
+    candidates = [(name, value) for name, value in _modules_in_variables() if module in value.modules()]
+    return max([*candidates, (type(module).__name__, module)], key=lambda pair: len(list(pair[1].modules())))
