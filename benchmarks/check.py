@@ -30,7 +30,8 @@ class Checkpointed(nn.Sequential):
 
 def checkpointed(build: Callable[[int], tuple[nn.Module, Tensor]], batch: int) -> tuple[nn.Module, Tensor]:
     model, inputs = build(batch)
-    return Checkpointed(*model.children()), inputs
+    parts = [part if isinstance(part, nn.ModuleList) else [part] for part in model.children()]
+    return Checkpointed(*(layer for part in parts for layer in part)), inputs
 
 
 def frozen_base(batch: int) -> tuple[nn.Module, Tensor]:

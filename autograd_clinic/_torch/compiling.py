@@ -1,5 +1,6 @@
 """What the instruments need from inside `torch.compile`."""
 
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,6 +37,22 @@ def eagerly(on_entry: Callable[[], object]) -> Iterator[None]:
             raise UnsupportedTorch("calls of compiled code cannot be noticed")
         with wrapped(frames, "_callback_from_stance", choose):
             yield
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a hook at a place where the compiler breaks its graph anyway. Compiled, it would hear nothing."""
+    disabled = torch._disable_dynamo(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_inside = torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        return (disabled if is_inside else function)(*args, **kwargs)
+
+    return call
+
+
+def is_compilers_file(file: str) -> bool:
+    """Its frames stand between a compiled function and its caller."""
+    return file.endswith(os.path.join("_dynamo", "eval_frame.py"))
 
 
 def is_compiled_node(node: Any) -> bool:

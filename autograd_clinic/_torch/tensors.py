@@ -21,8 +21,8 @@ def has_storage(tensor: Tensor) -> bool:
 
 def is_dense(tensor: Tensor) -> bool:
     """An ordinary tensor, whose values can be read and reshaped."""
-    special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
-    return type(tensor) in (Tensor, nn.Parameter) and has_storage(tensor) and not special
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+    return is_plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
 def is_fake(value: object) -> bool:
@@ -54,6 +54,8 @@ def stored_parts(tensor: Tensor) -> Iterator[Tensor]:
 
 def local_values(tensor: Tensor) -> Tensor | None:
     """The values that this process holds: a sharded tensor's shard, or a sparse one's entries."""
+    if type(tensor) is Tensor and not tensor.requires_grad and is_dense(tensor):  # as most gradients are
+        return tensor
     parts = list(stored_parts(tensor))
     return parts[-1].detach() if parts and not parts[-1].is_nested else None
 
@@ -65,6 +67,9 @@ def norms_of(tensors: list[Tensor]) -> list[float]:
         is_half = tensor.dtype == torch.float16 and tensor.numel()
         return torch.linalg.vector_norm(tensor, torch.inf if is_half else 2)
 
+    are_alike = len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1
+    if are_alike and tensors[0].dtype != torch.float16:
+        return torch.stack(torch._foreach_norm(tensors)).tolist()
     norms = list(map(norm_of, tensors))
     if len({norm.device for norm in norms}) != 1:
         return [float(norm) for norm in norms]

@@ -39,12 +39,18 @@ def unobserved(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        with no_function_modes(), no_dispatch_modes(), torch.no_grad():
-            if not torch.autograd._profiler_enabled():
-                return function(*args, **kwargs)
-            torch.autograd._enable_record_function(True)
-            with _C._profiler._RecordFunctionFast(OWN_WORK):
-                return function(*args, **kwargs)
+        was_enabled = torch.is_grad_enabled()
+        try:
+            with no_function_modes(), no_dispatch_modes():
+                _C._set_grad_enabled(False)  # `no_grad` would cost more than most of these functions do
+                if not torch.autograd._profiler_enabled():
+                    return function(*args, **kwargs)
+                torch.autograd._enable_record_function(True)
+                with _C._profiler._RecordFunctionFast(OWN_WORK):
+                    return function(*args, **kwargs)
+        finally:
+            with no_function_modes():
+                _C._set_grad_enabled(was_enabled)
 
     return call
 

@@ -53,6 +53,8 @@ def _refusal(arguments: argparse.Namespace) -> str | None:
         path = Path(name).expanduser().resolve()
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             return f"cannot write {path}. Name a file in a folder that exists."
+        if not arguments.module and path == Path(arguments.script[0]).resolve():
+            return f"the report would overwrite the script {name}. Give it another name."
     try:
         known_codes(arguments.ignore)
     except ValueError as error:

@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._interrupts import contextmanager
 from .._torch.calls import around_backward, wrapped
+from .._torch.compiling import never_compiled
 from .._torch.thread_state import in_backward, repaired_after_interrupt, set_thread_value, thread_value
 from .checkpoints import follow_checkpoints, follow_hand_written
 from .events import Backward, Listener, Stretch, events_of
@@ -128,7 +129,7 @@ def _backward() -> AbstractContextManager[None]:
         observer.publish("after_backward", backward, None)
         return result
 
-    return around_backward(around)
+    return around_backward(never_compiled(around))
 
 
 @contextmanager
@@ -148,7 +149,8 @@ def _updates() -> Iterator[None]:
             observer.end_update()
             observer.publish("after_update", optimizer)
 
-    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+    first, last = never_compiled(before), never_compiled(after)
+    with register_optimizer_step_pre_hook(first), register_optimizer_step_post_hook(last):
         yield
 
 

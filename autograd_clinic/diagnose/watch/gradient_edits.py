@@ -65,6 +65,7 @@ class GradientEdits(Check):
         self.reached: set[nn.Parameter] = set()  # by the last backward pass
         self.edits: dict[Kind, Line | None] = {}  # since then, in order
         self.hand_factor = 1.0  # by which the program's own arithmetic has changed their norm since then
+        self.is_edited_by_hand = False  # at any time so far
         self.just_cleared: set[nn.Parameter] = set()  # between the running backward pass and the one before
         self.thrown_away: Counter[nn.Parameter] = Counter()  # gradients that were cleared unused
         self.cleared_before_step: dict[nn.Parameter, Line | None] = {}
@@ -108,7 +109,7 @@ class GradientEdits(Check):
         self._end_hand_edit()
         self.edits[kind] = own_line()
         if kind == "rewritten":
-            self._norm_before_hand = self._total_norm()
+            self._norm_before_hand, self.is_edited_by_hand = self._total_norm(), True
 
     def _end_hand_edit(self) -> None:
         if self._norm_before_hand:
@@ -122,7 +123,7 @@ class GradientEdits(Check):
         self._end_hand_edit()
         before, site = self._measure(), self.program.window[-1]
         self.just_cleared = {p for p, norm in before.items() if norm and not self.norms.get(p)}
-        for parameter, norm in before.items():
+        for parameter, norm in before.items() if before != self.norms else ():
             if parameter in self.just_cleared:
                 self._discard(parameter, was_finite=math.isfinite(norm))
             elif norm != self.norms.get(parameter) and "rewritten" in self.edits:
@@ -157,8 +158,8 @@ class GradientEdits(Check):
         self._unscales_itself = hasattr(optimizer, "grad_scale")  # a fused one is handed the factor
 
     def _gradients(self) -> dict[nn.Parameter, Tensor]:
-        found = {p: local_values(p.grad) for p in self.program.parameters() if p.grad is not None}
-        return {parameter: values for parameter, values in found.items() if values is not None}
+        present = ((p, gradient) for p in self.program.parameters() if (gradient := p.grad) is not None)
+        return {p: values for p, gradient in present if (values := local_values(gradient)) is not None}
 
     def _total_norm(self) -> float:
         return math.hypot(*norms_of(list(self._gradients().values())))
@@ -167,7 +168,7 @@ class GradientEdits(Check):
         """Returns the norms that it replaces."""
         gradients = self._gradients()
         before, self.norms = self.norms, dict(zip(gradients, norms_of(list(gradients.values())), strict=True))
-        self.addresses = set(map(address_of, gradients.values()))
+        self.addresses = {values.untyped_storage().data_ptr() for values in gradients.values()}
         return before
 
     def end_window(self, optimizer: Optimizer | None) -> None:

@@ -11,6 +11,8 @@ from ...observe.graph import leaves_behind
 from ...observe.source import Line, own_frames, own_line
 from .holders import locals_of
 
+_SEARCHED_PASSES = 3  # whose graphs are searched for parameters, even if a module was heard
+
 
 class Models(Listener):
     """Learns of each module with parameters as it is first called."""
@@ -24,11 +26,14 @@ class Models(Listener):
         self._searched_for_loose: WeakSet[nn.Module] = WeakSet()
         self.attached_at: WeakKeyDictionary[nn.Module, Line | None] = WeakKeyDictionary()
         self.running: list[nn.Module] = []
+        self._passes, self._is_heard = 0, False
+        self.version = 0  # it rises when the parameters may have become others
         self._searched: set[int] = set()  # parameters, by their ids
         self._known = set() if given is None else set(given.modules())
 
     def module_attached(self, module: nn.Module) -> None:
         self.attached_at.setdefault(module, own_line())
+        self.version += 1
 
     def before_module(self, module: nn.Module, args: Any) -> None:
         if in_backward():
@@ -39,13 +44,17 @@ class Models(Listener):
             self._searched_for_loose.add(module)
             self._find_loose(module)
         self.running.append(module)
+        self._is_heard = True
 
     def _find_loose(self, module: nn.Module) -> None:
         """Before its first call, so that no result of that is mistaken for one."""
         for name, value in vars(module).items():
+            if not isinstance(value, Tensor | list | tuple):
+                continue
             values = list(value) if type(value) in (list, tuple) else [value]
             tensors = [one for one in values if isinstance(one, Tensor) and one.requires_grad]
             if tensors and not name.startswith("_"):
+                self.version += 1
                 registered = {p for root in self.roots.values() for p in root.parameters()}
                 self.loose |= {
                     leaf: (module, name) for leaf in leaves_behind(tensors) if leaf not in registered
@@ -57,21 +66,22 @@ class Models(Listener):
 
     def before_backward(self, backward: Backward) -> None:
         """A model is not heard if it runs inside compiled code, or if its `forward` is called directly."""
-        if backward.nested:
+        self._passes, was_heard, self._is_heard = self._passes + 1, self._is_heard, False
+        if backward.nested or (was_heard and self._passes > _SEARCHED_PASSES):
             return
-        known = {
-            parameter
-            for root in (*self.roots.values(), *self.unregistered)
-            for parameter in root.parameters()
-        }
-        leaves = {leaf for leaf in leaves_behind(backward.roots) if isinstance(leaf, nn.Parameter)}
-        if strangers := {leaf for leaf in leaves - known if id(leaf) not in self._searched}:
-            self._searched.update(map(id, strangers))
+        leaves = (leaf for leaf in leaves_behind(backward.roots) if isinstance(leaf, nn.Parameter))
+        if not (new := {leaf for leaf in leaves if id(leaf) not in self._searched}):
+            return
+        self._searched.update(map(id, new))
+        self.version += 1
+        holders = *self.roots.values(), *self.unregistered
+        if strangers := new - {parameter for holder in holders for parameter in holder.parameters()}:
             for _, module in _modules_in_variables():
                 if module not in self._known and strangers.intersection(module.parameters()):
                     self._learn(module)
 
     def _learn(self, module: nn.Module) -> None:
+        self.version += 1
         if any(module in root.modules() for root in self.roots.values()):  # it has been attached since
             self._known.add(module)
         elif self.running and (attribute := _attribute_holding(self.running[-1], module)):

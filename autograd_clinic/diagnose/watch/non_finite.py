@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._text import count_text
 from ..._torch.autograd import next_node_number, node_number
+from ..._torch.compiling import is_compiled_node
 from ..._torch.tensors import is_dense, local_values, norms_of
 from ..._torch.thread_state import unobserved
 from ...observe import Backward, Listener
@@ -26,15 +27,14 @@ from .program import Program, parameters_of
 
 _MOST_OPERATIONS = 50_000  # that are remembered between two backward passes
 _MOVE_VALUES = {
-    "__get__",
-    "view",
-    "reshape",
-    "transpose",
-    "permute",
-    "to",
-    "detach",
-    "__getitem__",
-    "contiguous",
+    *("__get__", "__getitem__", "detach", "size", "dim", "contiguous", "chunk", "split"),
+    *("view", "reshape", "flatten", "transpose", "permute", "expand", "squeeze", "unsqueeze"),
+}
+# Their backward only moves, adds or multiplies, so it can overflow but has no singular point.
+_SMOOTH_NODES = {
+    *("View", "UnsafeView", "ReshapeAlias", "Transpose", "T", "Permute", "Expand", "Squeeze", "Unsqueeze"),
+    *("Clone", "Split", "Slice", "Select", "Cat", "Add", "Sub", "Neg", "Sum", "Mean", "Addmm", "Mm", "Bmm"),
+    *("Convolution", "Embedding", "Relu", "Gelu", "Silu", "Tanh", "Sigmoid", "Softmax", "NativeLayerNorm"),
 }
 _FIX = "Keep that operation's input in its safe range, as with `clamp_min` or a small epsilon."
 
@@ -69,7 +69,7 @@ class NonFinite(Check):
         self.edits = edits
         self._forward: list[Result] = []
         self._numbers: list[int] = []  # the next node's, after each of those
-        self._backward: list[Result] = []
+        self._backward: list[tuple[Result, Tensor | None]] = []  # each with the total of what arrived
         self._hooks: list[RemovableHandle] = []
         self._suspect: Origin | None = None  # of this window, which a GradScaler or the loop may yet skip
         self._skipped = 0
@@ -79,7 +79,7 @@ class NonFinite(Check):
     def after_operation(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
         if name in _MOVE_VALUES or "empty" in name or self._found or not torch.is_grad_enabled():
             return
-        if tensors := tensors_in(result):
+        if (tensors := tensors_in(result)) and not (name == "to" and result is args[0]):
             self._note(name, tensors[0])
 
     @unobserved
@@ -98,19 +98,25 @@ class NonFinite(Check):
             self._skip(self._suspect)
             self._suspect = None
         if not has_finite_loss(backward):
-            self._suspect = self._suspect or self._forward_origin()._replace(in_loss=True)
+            origin = self._forward_origin()
+            if any(map(is_compiled_node, walk(backward.roots))):
+                text = "The loss is not finite. Where that arose cannot be seen, since some code is compiled."
+                origin = Origin(self.program.last_pass, text, "Check again with `TORCH_COMPILE_DISABLE=1`.")
+            self._suspect = self._suspect or origin._replace(in_loss=True)
             return
         for node in walk(backward.roots):
-            if node.next_functions:
+            if type(node).__name__.partition("Backward")[0] not in _SMOOTH_NODES and node.next_functions:
                 place = bisect_right(self._numbers, node_number(node))
                 line = self._forward[place].line if place < len(self._forward) else None
+                line = None if is_compiled_node(node) else line
                 self._hooks.append(node.register_hook(partial(self._node_ran, node.name(), line)))
 
     @unobserved
-    def _node_ran(self, name: str, line: Line | None, results: Any, _: Any) -> None:
+    def _node_ran(self, name: str, line: Line | None, results: Any, given: Any) -> None:
+        arrived = next((total for tensor in tensors_in(given) if (total := _total(tensor)) is not None), None)
         for tensor in tensors_in(results):
             if (total := _total(tensor)) is not None:
-                self._backward.append(Result(name, line, total))
+                self._backward.append((Result(name, line, total), arrived))
 
     @unobserved
     def after_backward(self, backward: Backward, error: BaseException | None) -> None:
@@ -119,11 +125,16 @@ class NonFinite(Check):
         while self._hooks:
             self._hooks.pop().remove()
         if not self._suspect and not all(map(math.isfinite, self.edits.norms.values())):
-            bad = next((one for one in self._backward if not one.total.isfinite()), None)
-            if bad:
-                text = f"The loss is finite, but this line's backward, `{bad.name}`, gives {_word(bad)}."
-                self._suspect = Origin(bad.line or self.program.last_pass, text)
+            self._suspect = self._backward_origin()
         self._forward, self._numbers, self._backward = [], [], []
+
+    def _backward_origin(self) -> Origin:
+        for result, arrived in self._backward:
+            if not result.total.isfinite() and (arrived is None or arrived.isfinite()):
+                text = f"The loss is finite, but in backward `{result.name}` gives {_word(result)}."
+                return Origin(result.line or self.program.last_pass, text)
+        text = "The loss is finite, but some gradients of this backward pass are not."
+        return Origin(self.program.last_pass, text, "Look for values so large that their products overflow.")
 
     def _forward_origin(self) -> Origin:
         """Masks are infinite on purpose, so it looks for NaN first, and then for the last infinities."""

@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from functools import cached_property
+from itertools import islice
 from types import FrameType
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -11,11 +12,12 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from ..._torch.compiling import is_compilers_file
 from ..._torch.fsdp import named_shards
 from ..._torch.tensors import local_values
 from ..._torch.thread_state import unobserved
 from ...observe import Backward, Listener
-from ...observe.source import Line, made_at, own_line
+from ...observe.source import Line, innermost_frame, made_at, own_line
 from ..audit.passes import spread
 from .check import Check
 from .models import Models
@@ -40,7 +42,10 @@ class Program(Listener):
         self.skipped = 0  # steps, by a GradScaler
         self.window: list[Site] = []
         self.last_pass: Line | None = None
+        self.compiled_loop: Line | None = None  # accumulation or a GradScaler inside a compiled function
         self.scale = 1.0  # a GradScaler's factor, in this window
+        self._named: dict[nn.Parameter, str] = {}
+        self._named_at: tuple[int, int] | None = None
         self.moved_by_hand: list[nn.Parameter] = []  # some of those, as a window ends
         self._probe: dict[nn.Parameter, Tensor] = {}
 
@@ -58,6 +63,11 @@ class Program(Listener):
 
     def parameters(self) -> dict[nn.Parameter, str]:
         """All that it has met, each with its name."""
+        if self._named_at != (now := (self.models.version, len(self.stepped))):
+            self._named, self._named_at = self._find_parameters(), now
+        return self._named
+
+    def _find_parameters(self) -> dict[nn.Parameter, str]:
         named = {parameter: name for name, parameter in named_shards(self.model)}
         holders = {module: name for name, module in self.model.named_modules()}
         others = list(self.models.roots.items())
@@ -115,12 +125,20 @@ class Program(Listener):
                 self.by_hand += 1
                 self._end_window(None)
             self.window.append(self.sites.here())
+            if (
+                (len(self.window) > 1 or self.scale > 1)
+                and self.checks
+                and innermost_frame(is_compilers_file)
+            ):
+                self.compiled_loop = self.window[-1].line
             self.passes, self.last_pass = self.passes + 1, self.window[-1].line
 
     @unobserved
     def after_backward(self, backward: Backward, error: BaseException | None) -> None:
         if backward.fills_grad and not backward.nested and (self.checks or not self.stepped):
-            learning = [p for p in self.model.parameters() if p.grad is not None][-_PROBED_PARAMETERS:]
+            learning = islice(
+                (p for p in reversed(self.parameters()) if p.grad is not None), _PROBED_PARAMETERS
+            )
             self._probe = {p: values.clone() for p in learning if (values := _probe_of(p)) is not None}
 
     def after_update(self, optimizer: Optimizer) -> None:

@@ -1,10 +1,12 @@
 """Compares the replays of a run's first checkpoints with their forward passes. It makes no plain run."""
 
+import math
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..._text import count_text
 from ..._torch.thread_state import in_backward, unobserved
 from ...observe import Backward, Checkpoint, Stretch
 from ..audit.divergence import Unmatched, first_divergence, is_recomputation
@@ -18,7 +20,8 @@ from .check import Check
 from .program import Program
 from .weight_changes import checksum
 
-_FOLLOWED_PASSES = 48  # twelve updates of four micro-batches. Following a replay is slow.
+# Recording a small operation takes longer than running it. Once so many are recorded, no further pass is.
+_MOST_SMALL_OPERATIONS, _SMALL = 1000, 2**16
 _MOST_LINES = 3
 
 
@@ -29,6 +32,7 @@ class Replays(Recorder, Check):
         Recorder.__init__(self, program.model)
         Check.__init__(self, program)
         self._named, self._passes = program.model, 0
+        self._small_operations = 0
         self._buffers: dict[str, int] = {}  # checksums, from before a replay ran their module
         self._findings: list[Finding] = []
         self._unchecked: list[str] = []
@@ -38,7 +42,9 @@ class Replays(Recorder, Check):
         return [Stretch.BACKWARD] if self.segments else []  # fused attention stays, so that results do
 
     def checkpoint_called(self, checkpoint: Checkpoint, args: Any, kwargs: Any) -> None:
-        if self._passes < _FOLLOWED_PASSES and (torch.is_grad_enabled() or checkpoint.hand_written):
+        if self._small_operations < _MOST_SMALL_OPERATIONS and (
+            torch.is_grad_enabled() or checkpoint.hand_written
+        ):
             if self._named is not self.program.model:
                 self.learn_names(self.program.model)
                 self._named = self.program.model
@@ -88,6 +94,9 @@ class Replays(Recorder, Check):
             for segment in self.segments:
                 segment.finish()
             self._passes += 1
+            operations = [one for segment in self.segments for one in segment.forward_pass.operations]
+            sizes = (sum(math.prod(output.shape) for output in one.outputs or ()) for one in operations)
+            self._small_operations += sum(size < _SMALL for size in sizes)
             self.segments, self._buffers = [], {}
             self.segment_of.clear()
 
@@ -127,3 +136,7 @@ class Replays(Recorder, Check):
     def judge(self, report: Report) -> None:
         report.findings += distinct(self._findings, lambda one: (one.code, one.line, one.fix))[:_MOST_LINES]
         report.unchecked += dict.fromkeys(self._unchecked)
+        if self._small_operations >= _MOST_SMALL_OPERATIONS:
+            self.looks_for += (
+                f" (in the first {count_text(self._passes, 'backward pass', 'backward passes')})"
+            )

@@ -149,6 +149,7 @@ class Watcher(Listener):
     def _judge_first_updates(self) -> None:
         checks, self.program.checks = self.program.checks, []
         self.checked_updates = self.program.updates if checks else self.checked_updates
+        self.program.models.version += 1  # so that the verdict sees the parameters as they are now
         for check in checks:
             if check is not self.memory:
                 check.tell(lambda check: check.judge(self.early))
@@ -209,6 +210,10 @@ class Watcher(Listener):
             report.unchecked.append(
                 f"Growth and missing gradients: the loop finished {count} with a backward pass on this "
                 f"thread, and it takes {_STEPS_FOR_VERDICT} to judge them."
+            )
+        if line := self.program.compiled_loop:
+            report.unchecked.append(
+                f"Clipping, schedulers and averages in the compiled function around {line}."
             )
         if steps.saw_compiled:
             report.notes.append(

@@ -84,6 +84,7 @@ class WeightChanges(Check):
         self.forced_at: Line | None = None  # where a loss without a graph was told to require a gradient
         self.empty_steps = 0  # in which an optimizer found no gradient at all
         self.graphless_passes = 0
+        self._has_closure = False
         self._frozen: dict[nn.Parameter, int] = {}  # the checksums of those that the running step may move
         self.named_optimizers_hold: set[nn.Parameter] = set()  # those that the loop has made, or names
 
@@ -122,19 +123,22 @@ class WeightChanges(Check):
             if parameter.grad is not None and parameter.requires_grad:
                 history.passes += 1
                 history.has_signal |= bool(self.edits.norms.get(parameter))
-                history.arrived = _add_nonzero(history.arrived, parameter.grad)
+                if self.edits.is_edited_by_hand:
+                    history.arrived = _add_nonzero(history.arrived, parameter.grad)
                 if history.first_update is None:
                     history.first_update = self.program.updates
 
     def before_update(self, optimizer: Optimizer, stretch: Stretch | None) -> None:
-        if stretch is not None:
+        self._has_closure = stretch is None
+        if not self._has_closure:
             self._note_applied(optimizer)
             frozen = (p for p in parameters_of(optimizer) if not p.requires_grad and p.grad is not None)
             self._frozen = {parameter: checksum(parameter) for parameter in frozen}
 
     def end_window(self, optimizer: Optimizer | None) -> None:
         if optimizer is not None:
-            self._note_applied(optimizer)  # for a step with a closure
+            if self._has_closure:
+                self._note_applied(optimizer)
             is_stock = type(optimizer).__module__.startswith("torch.optim.")  # others may need no gradient
             self.empty_steps += is_stock and all(p.grad is None for p in parameters_of(optimizer))
             for history in filter(None, map(self.histories.get, parameters_of(optimizer))):
@@ -154,7 +158,11 @@ class WeightChanges(Check):
                 if history.parameter.grad is not None:
                     history.optimizer = optimizer
                     history.rates.append(float(group.get("lr") or 0))
-                    history.applied = _add_nonzero(history.applied, history.parameter.grad)
+                    may_be_lost = history.parameter.itemsize <= 2 or (
+                        history.rates[1:] and not history.has_changed
+                    )
+                    if may_be_lost or self.edits.is_edited_by_hand:
+                        history.applied = _add_nonzero(history.applied, history.parameter.grad)
 
     def finish(self) -> None:
         """Adds what the rules need to know of all parameters together."""
