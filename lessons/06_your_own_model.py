@@ -2,24 +2,17 @@
 # # Lesson 6. Your own model
 #
 # In the other lessons you knew which bug to expect. In your own code you will not, and PyTorch will often say
-# nothing. This lesson hands you three *patients*: programs that run without an error and are wrong. Then it
-# becomes a template for the model that you care about.
+# nothing. This lesson hands you five *patients*: programs that run without an error, and have one fault each.
+# You name the line first, and then an instrument does. The end is a template for your own model.
 #
 # By the end you will be able to:
 #
-# - choose the instrument that fits a symptom, and read its report;
+# - diagnose a whole script with one command, and read its report;
+# - choose the instrument that answers a narrower question;
 # - tell "no fault found" from "not checked";
 # - make a model fit a memory budget, and show that its gradients have not changed.
 #
-# **Time:** about 30 minutes, and then as long as your model takes. Run All takes under a minute.
-#
-# | Your question | Instrument | You give it |
-# |---|---|---|
-# | Where does the memory go? | `track_memory` | any block of code |
-# | Do my checkpoints change the result? | `audit` | a function that returns the loss |
-# | Do these two ways give the same gradient? | `compare` | two functions that call backward |
-# | What goes wrong as the loop goes on? | `watch` | your loop, unchanged |
-# | What should I checkpoint to fit? | `fit_memory` | the function for `audit`, and a budget |
+# **Time:** about 40 minutes, and then as long as your model takes. Run All takes under a minute.
 
 # %% tags=["setup"]
 # @title Set-up: run this cell first. It installs the course on Colab, and nothing anywhere else.
@@ -63,58 +56,189 @@ from helpers import audit, compare, draw_graph, fit_memory, kit, track_memory, w
 device = kit.prepare()
 
 # %% [markdown]
-# ## 1. The first patient
+# ## 1. A whole script
 #
-# All three programs use the small transformer and the word task of lesson 1.
+# Most people have a training script, and no second version to compare it with. The next cell writes one
+# beside this notebook. Read it as if a colleague had sent it.
+
+# %%
+# %%writefile patient_plain.py
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.entry = nn.Linear(10, 32)
+        self.blocks = [nn.Sequential(nn.Linear(32, 32), nn.GELU()) for _ in range(3)]
+        self.head = nn.Linear(32, 4)
+
+    def forward(self, x):
+        x = self.entry(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(x)
+
+
+torch.manual_seed(0)
+net = Net()
+adam = torch.optim.AdamW(net.parameters(), lr=0.01, weight_decay=0.1)
+warm_up = torch.optim.lr_scheduler.LambdaLR(adam, lambda done: min(1, done / 10))
+
+for number in range(61):
+    x = torch.randn(64, 10)
+    loss = nn.functional.cross_entropy(net(x), x[:, :4].argmax(1))
+    loss.backward()
+    nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+    adam.step()
+    adam.zero_grad()
+    warm_up.step()
+    if number % 20 == 0:
+        print(f"update {number}: loss {loss.item():.2f}")
+
+# %% [markdown]
+# **Predict.** It has a fault. Will you see that in its log?
+
+# %%
+# %run patient_plain.py
+
+# %% [markdown] tags=["answer"]
+# No. There is no error and no warning, and the loss falls. A falling loss shows only that *something* learns.
+
+# %% [markdown]
+# In a terminal, one command examines it:
 #
-# **The symptom.** A regulariser scales each layer's input at random, and the layers are checkpointed. The loss
-# is the same as without checkpoints, to the last digit. The gradients are not.
+# ```
+# autograd-clinic check patient_plain.py
+# ```
+#
+# It runs the script unchanged, finds its models and optimizers, follows 12 updates, and stops it before it can
+# save anything more. `kit.check_script` runs that command for us.
+
+# %%
+report = kit.check_script("patient_plain.py")
+
+# %% [markdown]
+# **Commit to a diagnosis.** Which line is at fault? Copy a piece of it between the quotes, and run the cell.
+
+# %%
+kit.reveal(report, suspect="")
+
+# %% [markdown]
+# A finding has a code, a line, a cause and a fix. Apply the fix in the script's cell, and run the cells from
+# there again. A clean report lists what it looked for: it promises nothing about anything else.
+#
+# ## 2. A script that uses `Trainer`
+#
+# Here Hugging Face's `Trainer` owns the loop, so you cannot even see the call of `backward`.
+#
+# **The symptom.** The model learns, but its log no longer matches last month's runs, with the same data and
+# the same number of samples in each update.
+
+# %%
+# %%writefile patient_trainer.py
+import tempfile
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+
+class MyTrainer(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(input_ids=inputs["input_ids"], labels=inputs["labels"])
+        self.confidence = outputs.logits.detach().softmax(-1).amax(-1).mean()
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+
+torch.manual_seed(0)
+rows = (torch.randint(50, (256, 1)) + torch.arange(12)) % 50
+sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
+llama = LlamaForCausalLM(LlamaConfig(vocab_size=50, use_cache=False, **sizes))
+settings = TrainingArguments(
+    tempfile.gettempdir(),
+    per_device_train_batch_size=4,
+    gradient_accumulation_steps=4,
+    gradient_checkpointing=True,
+    warmup_steps=4,
+    save_strategy="no",
+    report_to="none",
+)
+MyTrainer(llama, settings, train_dataset=[{"input_ids": row, "labels": row} for row in rows]).train()
+
+# %% [markdown]
+# `Trainer` needs the `transformers` and `accelerate` packages, and takes some seconds to load. Name your suspect
+# in the second cell.
+
+# %%
+report = kit.check_script("patient_trainer.py")
+
+# %%
+kit.reveal(report, suspect="")
+
+# %% [markdown]
+# `check` follows PyTorch, not the script's text. So it also works with Lightning, Accelerate and `torchrun`.
+#
+# It sees one run, though. When you can repeat a step, you can ask sharper questions:
+#
+# | Your question | Instrument | You give it |
+# |---|---|---|
+# | Do my checkpoints change the result? | `audit` | a function that returns the loss |
+# | Do these two ways give the same gradient? | `compare` | two functions that call backward |
+# | What would `check` say about this cell? | `watch` | your loop, unchanged |
+# | Where does the memory go? | `track_memory` | any block of code |
+# | What should I checkpoint to fit? | `fit_memory` | the function for `audit`, and a budget |
+#
+# The last three patients are functions, which you also get to cure. They use the small transformer and the word
+# task of lesson 1.
+#
+# ## 3. The first function
+#
+# **The symptom.** Since it was changed to save memory, the model ends up worse. The first loss is the same as
+# before, to the last digit.
 
 # %%
 encoder = kit.Encoder().to(device)
 ids, labels = kit.sentiment_batch(64, seed=0, device=device)
 
 
-def shaken(layer, words):
+def run_layer(layer, words):
     return layer(words * random.uniform(0.5, 1.5))
 
 
 def first_patient(model, ids):
     words = model.body.embedding(ids)
     for layer in model.body.layers:
-        words = checkpoint(shaken, layer, words, use_reentrant=False)
+        words = checkpoint(run_layer, layer, words, use_reentrant=False)
     return model.head(words.mean(1))
 
 
 # %% [markdown]
-# The graph is no help this time: every layer is reached.
+# **Predict.** Is a part of the model cut off, as in lesson 1?
 
 # %%
 draw_graph(cross_entropy(first_patient(encoder, ids), labels), encoder)
 
+# %% [markdown] tags=["answer"]
+# No: backward reaches every layer. A graph shows where gradients go, and not whether they are right.
+
 # %% [markdown]
-# The symptom compares training with checkpoints and without. That is `audit`'s job. It runs your step as
-# written, then again with every checkpoint turned into a plain call, from the same weights and seeds.
-#
-# **Predict.** Which line will it blame?
+# `audit` runs your step as written, then again with every checkpoint turned into a plain call, from the same
+# weights and seeds. It puts the model back as it found it, so you can call it in the middle of real training.
+# Name your suspect.
 
 # %%
 random.seed(0)
 report = audit(encoder, lambda: cross_entropy(first_patient(encoder, ids), labels))
 
 assert not report.ok
-report
-
-# %% [markdown] tags=["answer"]
-# The line that draws from Python's `random`. A finding gives a line, a cause and a fix.
-# `audit` has put the model back as it found it, so you can call it
-# in the middle of real training.
+kit.reveal(report, suspect="")
 
 # %% [markdown]
 # ### Exercise 1: fix it
 #
-# Get the gradients right, in at most half of the plain peak. Keep the scaling: in every call, each layer's input is
-# multiplied by a new random number between 0.5 and 1.5.
+# Compute the same function, with all of its randomness. Get the gradients right, in at most half of the plain
+# peak.
 
 
 # %% tags=["exercise"]
@@ -139,16 +263,15 @@ def first_fixed(model, ids):
 kit.check_first_patient(first_fixed)
 
 # %% [markdown]
-# ## 2. The second patient
+# ## 4. The second function
 #
-# **The symptom.** A batch of 64 is split into four micro-batches, and each loss is duly divided by four. The
-# curves still do not match the old runs.
+# **The symptom.** `old_update` needed too much memory, and was rewritten. The curves do not match the old runs.
 
 
 # %%
 def old_update(model, ids, labels):
     cross_entropy(model(ids), labels).backward()
-    clip_grad_norm_(model.parameters(), 0.1)
+    clip_grad_norm_(model.parameters(), max_norm=0.1)
 
 
 def second_patient(model, ids, labels):
@@ -158,20 +281,15 @@ def second_patient(model, ids, labels):
 
 
 # %% [markdown]
-# **Predict.** Is the new gradient the old one times some factor, or does it point another way?
-#
 # There is no checkpoint here, but there are two programs that should agree. `compare` runs each from the same
-# state. The one that you trust goes first.
+# state. The one that you trust goes first. It says whether the gradients differ only by a factor, which a
+# learning rate could make up for, or point another way. Name your suspect.
 
 # %%
 report = compare(encoder, lambda m: old_update(m, ids, labels), lambda m: second_patient(m, ids, labels))
 
 assert not report.ok
-report
-
-# %% [markdown] tags=["answer"]
-# It points another way. Had the two differed only in size, `compare` would have given the factor. Here the early
-# micro-batches count for less than the last, and no learning rate makes up for that.
+kit.reveal(report, suspect="")
 
 # %% [markdown]
 # ### Exercise 2: fix it
@@ -200,10 +318,9 @@ def second_fixed(model, ids, labels):
 kit.check_second_patient(second_fixed)
 
 # %% [markdown]
-# ## 3. The third patient
+# ## 5. The third function
 #
-# **The symptom.** Training is fine for a while, and then runs out of memory. The only recent change is a running
-# average of the model's confidence, for the log.
+# **The symptom.** Training is fine for a while, and then the process is killed.
 
 
 # %%
@@ -232,14 +349,14 @@ kit.plot_memory(trace, "Does memory return to where it started?")
 # It climbs: something outlives each step.
 
 # %% [markdown]
-# `watch` goes around the loop, and finds out what.
+# `watch` is `check` for a notebook: it goes around the loop. Name your suspect.
 
 # %%
 with watch(encoder) as report:
     third_patient(encoder, batches)
 
 assert not report.ok
-report
+kit.reveal(report, suspect="")
 
 # %% [markdown]
 # ### Exercise 3: fix it
@@ -274,7 +391,10 @@ def third_fixed(model, batches):
 kit.check_third_patient(third_fixed)
 
 # %% [markdown]
-# ## 4. Your model
+# ## 6. Your model
+#
+# If you have a script, start with `autograd-clinic check` in a terminal. It really runs the script, so whatever
+# that saves in its first 12 updates is saved. This section is for a model that lives in a notebook.
 #
 # **Replace the next cell.** It holds a small convolutional network and a batch of noise, as a stand-in. The rest
 # of the notebook needs three things from it:
@@ -396,6 +516,7 @@ kit.budget_panel(model, step, optimizer)
 #
 # | Symptom | Cause | Fix |
 # |---|---|---|
+# | Something is wrong, and you do not know what | Any of those in this course | `autograd-clinic check train.py` |
 # | Same loss with checkpoints, but a worse model | The replay differs from the forward pass | `audit` names the difference; pass in what varies |
 # | Accumulation does not match the large batch | Something is done per micro-batch that belongs to the whole | `compare` tells a wrong size from a wrong direction |
 # | Memory climbs from step to step | A variable keeps each step's graph or tensors | `watch` names it; use `no_grad`, `detach()` or `.item()` |

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from check.command import check
 
 import helpers
 
@@ -29,10 +30,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     run(page, tmp_path)
 
 
-def test_the_readmes_diagnosis_is_the_real_output(tmp_path, capsys):
-    run(PAGES[0], tmp_path)
-    shown, printed = blocks(PAGES[0], "text")[0], capsys.readouterr().out
-    assert shown.strip() in printed and len(blocks(PAGES[0], "python")[0].splitlines()) < 10
+@pytest.mark.slow
+def test_the_readmes_diagnosis_is_the_real_output(tmp_path):
+    (tmp_path / "train.py").write_text(blocks(PAGES[0], "python")[0], encoding="utf-8")
+    assert check(tmp_path, "train.py").out.strip() == blocks(PAGES[0], "text")[0].strip()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -21,10 +21,10 @@ from ..diagnose.peers import Peers
 from ..diagnose.report import Finding, Report, known_codes
 from ..diagnose.rules import distinct
 from ..diagnose.watch.verdict import Watcher
-from ..observe.source import is_caller
 from ..render import files
 
 ALL_WELL, FINDING, COULD_NOT_RUN, UNCHECKED = 0, 1, 2, 3
+_OUR_FRAMES = (str(Path(__file__).parents[1]) + os.sep, "<frozen runpy>")
 _WAIT_SECONDS = 60  # for the other ranks' reports
 _AFTER_FAILURE_SECONDS = 5  # the others may be waiting for the failed rank, and never report
 _NEVER_TRAINS = (
@@ -116,11 +116,10 @@ class _Run:
             self.variables = runpy.run_module(name, run_name="__main__", alter_sys=True)
 
     def _print_traceback(self, error: BaseException) -> None:
-        """From the script's own first frame."""
-        step = error.__traceback__
-        while step and (not is_caller(file := step.tb_frame.f_code.co_filename) or "runpy" in file):
-            step = step.tb_next
-        traceback.print_exception(type(error), error, step, file=self.err)
+        """As Python would, without the frames of the command and its hooks."""
+        printed = traceback.TracebackException.from_exception(error)
+        printed.stack[:] = [frame for frame in printed.stack if not frame.filename.startswith(_OUR_FRAMES)]
+        printed.print(file=self.err)
 
     def _progress(self, updates: int) -> None:
         if updates > self.shown and not (self.peers and self.peers.rank):

@@ -180,7 +180,7 @@ def test_only_modules_are_watched():
 
 
 def test_the_manual_runs(tmp_path, capsys):
-    text = (ROOT / "docs/watch.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs/check.md").read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```.*?```text\n(.*?)```", text, re.DOTALL)
     assert examples
     for number, (code, output) in enumerate(examples):

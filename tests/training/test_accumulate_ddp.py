@@ -180,19 +180,13 @@ def test_compiled_wrappers_inside_and_outside(tools):
         assert 0 < counts[0] == counts[2] and counts[3] == counts[5]
 
 
-def test_a_sharded_model_and_a_static_graph_are_refused():
+def test_a_static_graph_is_refused():
     def work(rank, world_size):
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
-        model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
-        with pytest.raises(TypeError) as error:
-            helpers.accumulate(model, [torch.ones(2)], lambda x: (model(x).sum(), 1))
-        with pytest.raises(ValueError, match="without static_graph"):
+        with pytest.raises(ValueError) as error:
             helpers.accumulate(DistributedDataParallel(nn.Linear(2, 2), static_graph=True), [], print)
         return str(error.value)
 
-    assert all("FSDP" in message for message in on_two_ranks(work))
+    assert all("without static_graph" in message for message in on_two_ranks(work))
 
 
 @pytest.mark.cuda

@@ -1,8 +1,9 @@
-"""`watch`: follows an unchanged training loop, and explains what goes wrong from one step to the next.
+"""`watch`: follows an unchanged training loop, and explains what goes wrong in it. `check` runs it too.
 
-`steps` listens to the loop. `live_tensors` tags the tensors and graph nodes made at each of the `sites`,
-`retention` counts how many steps' worth stay alive, and `holders` finds their variables. `growth`,
-`gradients` and `stale` give the findings, and `verdict` the report.
+`models` and `program` find the models and divide the run into updates. For the whole run, `steps` listens:
+`live_tensors` tags what each of the `sites` makes, `retention` counts how much stays alive, `holders` finds
+its variables, and `growth`, `gradients`, `stale` and `unused_graphs` give the findings. For the first updates,
+each subclass of `check.Check` gathers evidence of its own. `verdict` starts them all and writes the report.
 """
 
 from .verdict import watch

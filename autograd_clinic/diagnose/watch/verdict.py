@@ -196,8 +196,8 @@ class Watcher(Listener):
         if not any(finding.code == "graph-growth" for finding in growth):
             report.findings += steps.unused.findings()
             report.notes += steps.unused.notes()
-        count = count_text(steps.live.step, "step")
         updates = self.program.updates
+        count = count_text(max(steps.live.step, updates), "step")
         level = (
             all(one.most_steps <= LEVEL_STEPS for one in steps.live.retentions)
             and steps.gradients.all_served()

@@ -214,7 +214,7 @@ def data() -> Result:
 
 def transformers() -> Result:
     if not find_spec("transformers"):
-        return Result("note", "not installed; only lesson 5 needs it", _pip("transformers"))
+        return Result("note", "not installed; lessons 5 and 6 need it", _pip("transformers accelerate"))
     import torch
     from transformers import BertConfig, BertModel, __version__
 
@@ -224,6 +224,8 @@ def transformers() -> Result:
     model(torch.ones(1, 4, dtype=torch.long)).pooler_output.sum().backward()
     if tuple(map(int, __version__.split(".")[:2])) < _OLDEST_TRANSFORMERS:
         return Result("note", f"{__version__} is too old for lesson 5", _pip('"transformers>=5.15"'))
+    if not find_spec("accelerate"):
+        return Result("note", "lesson 6's `Trainer` also needs accelerate", _pip("accelerate"))
     return Result("ok", f"{__version__} trains a tiny BERT with checkpoints")
 
 

@@ -1,0 +1,110 @@
+"""The instruments under FSDP2, on two real ranks, against an unsharded model."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import helpers
+
+pytestmark = pytest.mark.slow
+MIB = 2**20
+
+
+class Net(nn.Module):
+    def __init__(self, reentrant, width):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(6))
+        self.head, self.reentrant = nn.Linear(width, 3), reentrant
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant)
+        return self.head(x)
+
+
+def make(reentrant=None, width=8, sharded=True):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    model, mesh = Net(reentrant, width), init_device_mesh("cpu", (2,))
+    for part in [*model.blocks, model] if sharded else ():
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def on_two_ranks(work):
+    return helpers.run_ranks(work, timeout=300, backend="gloo")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_graph_audit_and_watch_name_the_parameters_that_really_get_no_gradient(reentrant):
+    def work(rank, world_size):
+        warnings.simplefilter("ignore")
+        model, x = make(reentrant), torch.randn(4, 8) + rank
+        loss = model(x).square().mean()
+        drawn = [helpers.draw_graph(loss, model, style=style).cut_off for style in ("summary", "torchviz")]
+        loss.backward()
+        truth = [name for name, parameter in model.named_parameters() if parameter.grad is None]
+        audited, optimizer = (
+            helpers.audit(model, lambda: model(x).square().mean()),
+            torch.optim.Adam(model.parameters()),
+        )
+        with helpers.watch(model) as watched:
+            for _ in range(12):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+        return truth, drawn, audited, watched
+
+    for truth, drawn, *reports in on_two_ranks(work):
+        assert len(truth) == 12 * reentrant and drawn == [truth, truth]
+        for report in reports:
+            assert not report.unchecked and [f.parameters for f in report.findings] == [truth] * reentrant, (
+                report
+            )
+            assert all("reentrant" in finding.message for finding in report.findings)
+
+
+def test_the_probe_counts_shards_and_gathered_weights():
+    def work(rank, world_size):
+        model, x = make(width=512), torch.randn(4, 512)
+        model(x).sum().backward()
+        model.zero_grad()
+        with helpers.track_memory(model) as forward:
+            loss = model(x).sum()
+        loss.backward()
+        model.zero_grad()
+        with helpers.track_memory(model) as whole:
+            model(x).sum().backward()
+        return forward.total_peak - forward.peak, forward.breakdown, whole.peak
+
+    for existing, forward, peak in on_two_ranks(work):
+        assert existing == pytest.approx(3 * MIB, rel=0.02)  # half of six layers
+        assert forward["parameters"] >= existing + MIB and forward["activations"] < 0.1 * MIB
+        assert 4 * MIB <= peak <= 10 * MIB  # sharded gradients, and a few layers in flight
+
+
+def test_accumulate_gives_the_joined_batchs_gradient_with_uneven_ranks():
+    def work(rank, world_size):
+        model, plain = make(False), make(sharded=False)
+        parts = [torch.randn(size, 8) for size in (3, 9, 40, 0, 5)]
+        own = parts[:3] if rank == 0 else parts[3:]
+        means = [
+            helpers.accumulate(model, own, lambda x: (model(x).square().sum(), len(x))) for _ in range(2)
+        ]
+        with pytest.raises(ValueError, match="at least one micro-batch"):
+            helpers.accumulate(model, own * rank, lambda x: (model(x).sum(), 1))
+        (expected := plain(torch.cat(parts)).square().sum() / 57).backward()
+        assert means == pytest.approx([expected.item()] * 2)
+        for parameter, reference in zip(model.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(parameter.grad.full_tensor(), 2 * reference.grad)
+        model.set_requires_gradient_sync(False)
+        with pytest.raises(ValueError, match=r"sync\(True\)"):
+            helpers.accumulate(model, own, print)
+        return True
+
+    assert on_two_ranks(work) == [True, True]
