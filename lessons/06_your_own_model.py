@@ -54,6 +54,7 @@ from torch.utils.checkpoint import checkpoint
 from helpers import audit, compare, draw_graph, fit_memory, kit, track_memory, watch
 
 device = kit.prepare()
+random.seed(0)
 
 # %% [markdown]
 # ## 1. A whole script
@@ -114,13 +115,14 @@ for number in range(61):
 # ```
 #
 # It runs the script unchanged, finds its models and optimizers, follows 12 updates, and stops it before it can
-# save anything more. `kit.check_script` runs that command for us.
+# save anything more. `kit.check_script` runs that command for us, and shows nothing of the report yet.
 
 # %%
 report = kit.check_script("patient_plain.py")
 
 # %% [markdown]
-# **Commit to a diagnosis.** Which line is at fault? Copy a piece of it between the quotes, and run the cell.
+# **Commit to a diagnosis.** Which line is at fault? Copy a piece of it between the quotes of `suspect`, and run
+# the cell. That opens the report. Do the same for each patient.
 
 # %%
 kit.reveal(report, suspect="")
@@ -133,8 +135,8 @@ kit.reveal(report, suspect="")
 #
 # Here Hugging Face's `Trainer` owns the loop, so you cannot even see the call of `backward`.
 #
-# **The symptom.** The model learns, but its log no longer matches last month's runs, with the same data and
-# the same number of samples in each update.
+# **The symptom.** The model learns. But the logged loss and gradient norm are several times those of last
+# month's runs, which had the same data and the same number of samples in each update.
 
 # %%
 # %%writefile patient_trainer.py
@@ -167,8 +169,8 @@ settings = TrainingArguments(
 MyTrainer(llama, settings, train_dataset=[{"input_ids": row, "labels": row} for row in rows]).train()
 
 # %% [markdown]
-# `Trainer` needs the `transformers` and `accelerate` packages, and takes some seconds to load. Name your suspect
-# in the second cell.
+# `Trainer` needs the `transformers` and `accelerate` packages, and takes some seconds to load. **Commit to a
+# diagnosis** in the second cell.
 
 # %%
 report = kit.check_script("patient_trainer.py")
@@ -177,6 +179,14 @@ report = kit.check_script("patient_trainer.py")
 kit.reveal(report, suspect="")
 
 # %% [markdown]
+# <details><summary>After your diagnosis: why</summary>
+#
+# `Trainer` counts the tokens of a whole update, and gives that count to `compute_loss`. A model that receives it
+# divides its summed loss by it, so `Trainer` itself divides by nothing. Without it the model returns a mean, and
+# four means are added up. The fix is `model(..., num_items_in_batch=num_items_in_batch)`.
+#
+# </details>
+#
 # `check` follows PyTorch, not the script's text. So it also works with Lightning, Accelerate and `torchrun`.
 #
 # It sees one run, though. When you can repeat a step, you can ask sharper questions:
@@ -225,10 +235,10 @@ draw_graph(cross_entropy(first_patient(encoder, ids), labels), encoder)
 # %% [markdown]
 # `audit` runs your step as written, then again with every checkpoint turned into a plain call, from the same
 # weights and seeds. It puts the model back as it found it, so you can call it in the middle of real training.
-# Name your suspect.
+#
+# **Commit to a diagnosis** in `suspect`.
 
 # %%
-random.seed(0)
 report = audit(encoder, lambda: cross_entropy(first_patient(encoder, ids), labels))
 
 assert not report.ok
@@ -237,8 +247,7 @@ kit.reveal(report, suspect="")
 # %% [markdown]
 # ### Exercise 1: fix it
 #
-# Compute the same function, with all of its randomness. Get the gradients right, in at most half of the plain
-# peak.
+# Compute the same function, with the right gradients, in at most half of the plain peak.
 
 
 # %% tags=["exercise"]
@@ -282,8 +291,9 @@ def second_patient(model, ids, labels):
 
 # %% [markdown]
 # There is no checkpoint here, but there are two programs that should agree. `compare` runs each from the same
-# state. The one that you trust goes first. It says whether the gradients differ only by a factor, which a
-# learning rate could make up for, or point another way. Name your suspect.
+# state. The one that you trust goes first.
+#
+# **Commit to a diagnosis** in `suspect`.
 
 # %%
 report = compare(encoder, lambda m: old_update(m, ids, labels), lambda m: second_patient(m, ids, labels))
@@ -338,18 +348,20 @@ def third_patient(model, batches):
 batches = [kit.sentiment_batch(8, seed=seed, device=device) for seed in range(12)]
 
 # %% [markdown]
-# **Predict.** Each step of this loop computes the right gradients. What will the memory of twelve steps look like?
+# **Predict.** What will the memory of twelve steps look like?
 
 # %%
 with track_memory(encoder) as trace:
     third_patient(encoder, batches)
-kit.plot_memory(trace, "Does memory return to where it started?")
+kit.plot_memory(trace, "What does memory do over twelve steps?")
 
 # %% [markdown] tags=["answer"]
 # It climbs: something outlives each step.
 
 # %% [markdown]
-# `watch` is `check` for a notebook: it goes around the loop. Name your suspect.
+# `watch` makes the same checks as `check`, around a block of code that is no script.
+#
+# **Commit to a diagnosis** in `suspect`.
 
 # %%
 with watch(encoder) as report:
@@ -517,6 +529,8 @@ kit.budget_panel(model, step, optimizer)
 # | Symptom | Cause | Fix |
 # |---|---|---|
 # | Something is wrong, and you do not know what | Any of those in this course | `autograd-clinic check train.py` |
+# | The loss falls, but some layers never change | The optimizer does not hold them | `nn.ModuleList`, not a list |
+# | `Trainer`'s loss grows with accumulation | `compute_loss` drops `num_items_in_batch` | Pass it on to the model |
 # | Same loss with checkpoints, but a worse model | The replay differs from the forward pass | `audit` names the difference; pass in what varies |
 # | Accumulation does not match the large batch | Something is done per micro-batch that belongs to the whole | `compare` tells a wrong size from a wrong direction |
 # | Memory climbs from step to step | A variable keeps each step's graph or tensors | `watch` names it; use `no_grad`, `detach()` or `.item()` |

@@ -1,8 +1,9 @@
 """The one set of hooks and patches. Each is process-wide, and passes its events to the thread's observer."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,8 @@ from .events import Backward, Listener, Stretch, events_of
 from .observer import Observer, current
 
 Hook = Callable[[], AbstractContextManager[object]]
+
+_ABOUT_THESE_HOOKS = r"Using `torch.compile\(module\)` when there are global hooks"
 
 _lock = threading.RLock()
 _installed: dict[Hook, tuple[ExitStack, set[Listener]]] = {}  # each with its undoing, and those who need it
@@ -112,7 +115,13 @@ def _modules() -> Iterator[None]:
             observer.publish("after_module", module, args, output)
 
     with register_module_forward_pre_hook(before), register_module_forward_hook(after, always_call=True):
-        yield
+        warnings.filterwarnings("ignore", _ABOUT_THESE_HOOKS)
+        ours = warnings.filters[0]
+        try:
+            yield
+        finally:
+            with suppress(ValueError):  # the block has reset the filters
+                warnings.filters.remove(ours)  # type: ignore[attr-defined]
 
 
 def _backward() -> AbstractContextManager[None]:

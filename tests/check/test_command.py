@@ -102,6 +102,23 @@ def test_a_script_that_ends_sooner(tmp_path, body, status, words):
 
 
 @slow
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1); update()",
+        "model(torch.randn(8, 4)).sum().backward()",
+        "weight.square().sum().backward(); weight.data -= 0.1 * weight.grad; weight.grad = None",
+    ],
+    ids=["a new optimizer each time", "steps inside backward", "by hand, with no module"],
+)
+def test_it_stops_however_the_updates_are_made(tmp_path, loop):
+    hook = "model[0].weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())"
+    body = f"weight = torch.ones(3, requires_grad=True)\n{hook * loop.startswith('model')}\n"
+    result = check(tmp_path, write(tmp_path, f"{body}for _ in range(14): {loop}\nprint('saved')"))
+    assert "update 12 of 12" in result.err and "saved" not in result.out, result
+
+
+@slow
 def test_options_and_files(tmp_path):
     script = write(tmp_path, "import os; os.chdir('..')\noptimizer.zero_grad = list\nwhile True: update()")
     result = check(tmp_path, "--updates", 9, "--html", "report.html", "--ignore", "stale-gradient", script)

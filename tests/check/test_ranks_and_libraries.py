@@ -33,11 +33,20 @@ for parameter in model.parameters():
         (SHARD + "fully_shard(model, mesh=mesh)\n", []),
         (SHARD, ["ranks-differ"]),
         (GROUP, ["ranks-differ"]),
+        (GROUP + "model[0] = nn.parallel.DistributedDataParallel(model[0])\n", ["ranks-differ"]),
         (GROUP + BY_HAND, []),
         (DDP + "wrapper, model = model, model.module\n", ["ranks-differ"]),
         (DDP + "if rank: model.module[0].weight.register_hook(lambda g: g / 0 * 0)\n", ["non-finite"]),
     ],
-    ids=["FSDP2", "FSDP2 without its root", "no wrapper", "averaged by hand", "bypassed", "NaN on one rank"],
+    ids=[
+        "FSDP2",
+        "FSDP2 without its root",
+        "no wrapper",
+        "head outside",
+        "averaged by hand",
+        "bypassed",
+        "NaN on one rank",
+    ],
 )
 def test_ranks_give_one_report(tmp_path, body, codes):
     result = check(tmp_path, write(tmp_path, body + FOREVER), ranks=2)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import suppress
 
 import pytest
 import torch
@@ -203,6 +204,39 @@ def critic_keeps_the_generators_gradients():
         (critic(generator(torch.randn(8, 4)).detach()) - critic(x)).tanh().mean().backward()
         for_critic.step()  # culprit
         update(for_generator, -critic(generator(torch.randn(8, 4))).mean())
+
+
+@expect("stale-gradient", "another optimizer")
+def gan_that_clears_after_each_step():
+    generator, critic = nn.Linear(4, 8), mlp()
+    for_generator, for_critic = Adam(generator.parameters()), Adam(critic.parameters())
+    for x, _ in batches():
+        (critic(generator(torch.randn(8, 4)).detach()) - critic(x)).tanh().mean().backward()
+        for_critic.step()  # culprit
+        for_critic.zero_grad()
+        (-critic(generator(torch.randn(8, 4))).mean()).backward()
+        for_generator.step()
+        for_generator.zero_grad()
+
+
+@expect("step-fails", "still switched off")
+def gradients_left_off():
+    train(model := mlp(), count=4)
+    with suppress(RuntimeError), torch.enable_grad():
+        torch.set_grad_enabled(False)  # culprit
+        train(model)
+
+
+@expect("scaled-gradient", "GradScaler")
+def values_clipped_while_scaled():
+    model = mlp(width=256)
+    optimizer, scaler = SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", init_scale=1024)
+    for x, y in batches():
+        optimizer.zero_grad()
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        nn.utils.clip_grad_value_(model.parameters(), 1.0)  # culprit
+        scaler.step(optimizer)
+        scaler.update()
 
 
 @expect("non-finite", "`log`")

@@ -1,7 +1,9 @@
 """Loops that are unusual but right. None may draw a finding, or leave anything unchecked."""
 
 import copy
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -558,9 +560,105 @@ def complex_weights():
         update(optimizer, F.cross_entropy(model(x * 1j).abs(), y))
 
 
+@healthy
+def a_copy_and_an_optimizer_for_each_client():
+    shared = mlp()
+    for _ in range(24):
+        local = copy.deepcopy(shared)
+        train(local, Adam(local.parameters()), 1)
+        shared.load_state_dict(local.state_dict())
+
+
+@healthy
+def an_ensemble_in_a_list():
+    members = [(model, Adam(model.parameters())) for model in (mlp(), mlp(), mlp())]
+    for _ in range(12):
+        for model, optimizer in members:
+            train(model, optimizer, 1)
+
+
+@healthy
+def gradients_clipped_for_each_sample():
+    model = mlp()
+    optimizer = SGD(model.parameters(), 0.1)
+    for x, y in batches():
+        totals = [torch.zeros_like(parameter) for parameter in model.parameters()]
+        for sample, label in zip(x, y, strict=True):
+            optimizer.zero_grad()
+            F.cross_entropy(model(sample), label).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            torch._foreach_add_(totals, [parameter.grad for parameter in model.parameters()])
+        for parameter, total in zip(model.parameters(), totals, strict=True):
+            parameter.grad = total / len(x)
+        optimizer.step()
+
+
+@healthy
+def last_layer_held_still_at_first():
+    model = mlp()
+    optimizer = AdamW(model.parameters())
+    for x, y in batches():
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        model[-1].weight.grad = None
+        optimizer.step()
+
+
+@healthy
+def trunk_that_steps_less_often_than_its_head():
+    model = mlp()
+    for_trunk, for_head = Adam(model[0].parameters()), Adam(model[-1].parameters())
+    for step, (x, y) in enumerate(batches(24), 1):
+        F.cross_entropy(model(x), y).backward()
+        for optimizer in [for_head, for_trunk][: 2 - step % 2]:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop.__name__)
 def test_no_false_alarm(loop, seed):
     torch.manual_seed(seed)
     report = watched(loop)
     assert report.ok, report
+
+
+def test_replaced_models_and_optimizers_are_not_kept_alive():
+    shared, alive = mlp(), weakref.WeakSet()
+    with helpers.watch():
+        for _ in range(30):
+            local = copy.deepcopy(shared)
+            train(local, optimizer := Adam(local.parameters()), 2)
+            train(shared, other := Adam(shared.parameters()), 1)
+            alive.update([local, optimizer, other, local[0].weight.untyped_storage()])
+            gc.collect()
+            assert len(alive) <= 10
+
+
+def one_epoch(model, optimizer):
+    scores = []
+    for x, y in batches(20):
+        update(optimizer, F.cross_entropy(out := model(x), y))
+        scores.append(out.detach())
+
+
+def test_predictions_that_are_collected_for_one_epoch_are_a_note():
+    model = mlp()
+    optimizer, forever = Adam(model.parameters()), []
+    with helpers.watch(updates=12) as in_a_function:
+        for _ in range(2):
+            one_epoch(model, optimizer)
+    with helpers.watch(updates=12) as in_a_loop:
+        for _ in range(2):
+            scores, labels = [], []
+            for x, y in batches(20):
+                update(optimizer, F.cross_entropy(out := model(x), y))
+                scores.append(out.detach())
+                labels.append(y)
+    with helpers.watch(updates=12) as never_emptied:
+        for _ in range(2):
+            for x, y in batches(20):
+                update(optimizer, F.cross_entropy(out := model(x), y))
+                forever.append(out.detach())
+    assert all(report.ok and "`scores`" in str(report.notes) for report in (in_a_function, in_a_loop))
+    assert [finding.code for finding in never_emptied.findings] == ["memory-growth"]

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from types import CodeType
 
 from torch import nn
 
@@ -33,6 +34,33 @@ def definition_of(model: nn.Module, path: str, in_forward: bool = True) -> Line 
         if not in_forward and depth < len(steps) and (line := assignment_of(holder, steps[depth])):
             return line
     return None
+
+
+def is_made_anew(variable: str, stack: list[tuple[CodeType, Line]]) -> bool:
+    """Whether an outer loop, as over epochs, will empty this list or dict. `stack` is innermost first."""
+    for depth, (code, line) in enumerate(stack):
+        if any(_empties(node, variable) for loop in _loops_around(code, line)[:-1] for node in loop.body):
+            return True
+        if variable in code.co_varnames[code.co_argcount + code.co_kwonlyargcount :]:
+            return any(_loops_around(*caller) for caller in stack[depth + 1 :])
+    return False
+
+
+def _loops_around(code: CodeType, line: Line) -> list[ast.For | ast.While]:
+    """Outermost first."""
+    loops = [node for node in syntax_of(line.file) if isinstance(node, ast.For | ast.While)]
+    around = [
+        one for one in loops if code.co_firstlineno <= one.lineno < line.number <= (one.end_lineno or 0)
+    ]
+    return sorted(around, key=lambda loop: loop.lineno)
+
+
+def _empties(statement: ast.stmt, variable: str) -> bool:
+    if not isinstance(statement, ast.Assign):
+        return False
+    return any(
+        getattr(node, "id", None) == variable for target in statement.targets for node in ast.walk(target)
+    )
 
 
 def running_with_blocks() -> Iterator[tuple[Line, str]]:

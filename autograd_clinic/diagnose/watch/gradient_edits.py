@@ -22,7 +22,6 @@ from .sites import Site
 Kind = Literal["cleared", "clipped", "unscaled", "rewritten"]
 
 _TOOLS: dict[str, Kind] = {nn.utils.clip_grad.__file__: "clipped", grad_scaler.__file__: "unscaled"}
-_VANISHED = 0.01  # a norm that nobody clips to on purpose, even with a threshold that allows for the scale
 
 
 class Fault(NamedTuple):
@@ -44,7 +43,7 @@ _CLIPPED = Fault(
 _CLIPPED_SCALED = Fault(
     "scaled-gradient",
     "Gradients are clipped while they still carry the GradScaler's factor of {:g}. It is divided out "
-    "afterwards, and they all but vanish.",
+    "afterwards, so the threshold is that many times too low.",
     "Call `scaler.unscale_(optimizer)` before clipping.",
 )
 _STILL_SCALED = Fault(
@@ -80,6 +79,9 @@ class GradientEdits(Check):
         self._stale: Counter[tuple[Optimizer | None, nn.Parameter]] = Counter()  # updates that reused one
         self._scale = 1.0
         self._unscales_itself = False
+        self._is_filled_by_hand = False  # since the last pass, as from a sum that the program keeps itself
+        self._left_over: dict[nn.Parameter, set[Site]] = {}  # from passes that ended in another's update
+        self._foreign: Counter[tuple[Optimizer, nn.Parameter, Site]] = Counter()  # updates that took those in
 
     def before_zero_grad(self, owner: Optimizer | nn.Module) -> None:
         if owner in self._zeroed:
@@ -93,8 +95,10 @@ class GradientEdits(Check):
             attribute = getattr(function.__self__, "__name__", "")
             if attribute == "grad" or (attribute == "data" and self._holds_a_gradient(args[0])):
                 self._note("cleared" if args[1] is None else "rewritten")
+                self._is_filled_by_hand |= args[1] is not None and not self._holds_a_gradient(args[1])
         elif is_in_place(name, kwargs) and self._holds_a_gradient(args[0]):
             tool = innermost_frame(_TOOLS.__contains__)
+            self._is_filled_by_hand |= name in ("copy_", "add_", "__iadd__")
             by_hand: Kind = "cleared" if "zero_" in name else "rewritten"
             self._note(_TOOLS[tool.f_code.co_filename] if tool else by_hand)
 
@@ -138,6 +142,7 @@ class GradientEdits(Check):
     def _discard(self, parameter: nn.Parameter, was_finite: bool) -> None:
         sources = self._sources.pop(parameter, set())
         self._used.discard(parameter)
+        self._left_over.pop(parameter, None)
         if sources and was_finite:
             self.thrown_away[parameter] += 1
             self._discarded[parameter] |= sources
@@ -150,7 +155,7 @@ class GradientEdits(Check):
             self.reached = {p for p, norm in self.norms.items() if norm != before.get(p)}
             for parameter in self.reached:
                 self._sources[parameter].add(self.program.window[-1])
-            self.edits, self.hand_factor = {}, 1.0
+            self.edits, self.hand_factor, self._is_filled_by_hand = {}, 1.0, False
 
     @unobserved
     def before_update(self, optimizer: Optimizer, stretch: Stretch | None) -> None:
@@ -184,17 +189,30 @@ class GradientEdits(Check):
             self._stale.update((None, p) for p in self.program.moved_by_hand if self.norms.get(p))
         if own and optimizer is not None:
             self._faults.update(self._faults_of(before, own, self.program.step_lines[optimizer]))
+            self._note_foreign(optimizer, own)
         for parameter in list(self._sources) if optimizer is None else own:
             self._sources.pop(parameter, None)
         self._used = {p for p in (*self._used, *own) if self.norms.get(p)}
         self._discarded.clear()
         self._inside = {}
 
+    def _note_foreign(self, optimizer: Optimizer, own: list[nn.Parameter]) -> None:
+        """As when a generator's loss leaves gradients in the critic, which its own loss then adds to."""
+        for parameter in own:
+            left = self._left_over.pop(parameter, set())
+            if left and self.norms.get(parameter) and self._sources[parameter] - left:
+                self._foreign.update((optimizer, parameter, site) for site in left)
+        held, passes = set(own), set(self.program.window)
+        for parameter, sites in self._sources.items() if passes else ():
+            if parameter not in held and sites & passes:
+                self._left_over.setdefault(parameter, set()).update(sites & passes)
+
     def _faults_of(
         self, before: dict[nn.Parameter, float], own: list[nn.Parameter], step: Line | None
     ) -> list[tuple[Fault, Line | None]]:
         faults = []
-        if any(self._discarded[parameter] & self._sources[parameter] for parameter in own):
+        was_discarded = any(self._discarded[parameter] & self._sources[parameter] for parameter in own)
+        if was_discarded and not self._is_filled_by_hand:
             faults.append((_CLEARED, self._inside.get("cleared")))
         if "clipped" in self._inside:
             faults.append((_CLIPPED, self._inside["clipped"]))
@@ -202,7 +220,7 @@ class GradientEdits(Check):
             self._scale, tools = scale, [kind for kind in self.edits if kind != "cleared"]
             whole, left = (math.hypot(*(norms.get(p, 0) for p in own)) for norms in (before, self.norms))
             left /= scale if self._unscales_itself else 1
-            if tools[:1] == ["clipped"] and left < min(_VANISHED, whole / scale / 2):
+            if tools[:1] == ["clipped"] and left < whole / scale / 2:
                 faults.append((_CLIPPED_SCALED, self.edits["clipped"]))
             elif not tools and whole and left == whole:
                 faults.append((_STILL_SCALED, step))
@@ -214,9 +232,20 @@ class GradientEdits(Check):
             if count >= HABIT and parameter in names:
                 stale[optimizer].append(names[parameter])
         report.findings += [self._never_cleared(optimizer, group) for optimizer, group in stale.items()]
+        foreign = defaultdict(list)
+        for (optimizer, parameter, site), count in self._foreign.items():
+            if count >= HABIT and parameter in names and optimizer not in stale:
+                foreign[self.program.step_lines[optimizer], site.line].append(names[parameter])
+        for (step, source), group in list(foreign.items())[:1]:
+            message = (
+                f"This step also uses gradients from the backward pass at {source}, after which another "
+                "optimizer stepped. Nothing has cleared them before this optimizer's own backward pass."
+            )
+            fix = "Call each optimizer's `zero_grad()` just before its own backward pass."
+            report.findings.append(Finding._at(step, "stale-gradient", message, fix, group, ACCUMULATION))
         for (fault, line), count in self._faults.items():
             # Clipping shows only where it bites. Clearing now and then is how a loop skips a bad batch.
-            least = {_CLIPPED: 1, _CLEARED: max(HABIT, min(self.program.stepped.values()) / 2)}
+            least = {_CLIPPED: 1, _CLEARED: max(HABIT, min(self.program.stepped.values(), default=0) / 2)}
             if count >= least.get(fault, HABIT):
                 message = fault.message.format(self._scale)
                 report.findings.append(Finding._at(line, fault.code, message, fault.fix, [], ACCUMULATION))

@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +46,7 @@ _CUTS = {
     ),
     ("detach", "detach_", "data"): (
         "`{call}` cuts the graph between these parameters and the loss.",
-        f"Take it out. {_FREEZE}",
+        f"Take it out, or move it to the one use that needs it. {_FREEZE}",
     ),
 }
 _NO_DERIVATIVE = (
@@ -69,8 +70,8 @@ class Gradients:
     def __init__(self, program: Program, listener: Listener) -> None:
         self.program, self.listener = program, listener
         self.model: nn.Module | None = None  # whose parameters it knows
-        self.places: dict[int, int] = {}  # by the id of each
-        self.parameters: list[nn.Parameter] = []
+        self.places: dict[nn.Parameter, int] = {}
+        self._numbers = count()
         self.waiting: dict[int, nn.Parameter] = {}
         self.chances: dict[int, int] = defaultdict(int)  # steps in which each was trainable
         self.handles: dict[int, RemovableHandle] = {}
@@ -88,9 +89,9 @@ class Gradients:
         if self.model is not self.program.model:
             self.model = self.program.model
             for _, parameter in named_shards(self.model):
-                if self.places.setdefault(id(parameter), len(self.parameters)) == len(self.parameters):
-                    self.waiting[len(self.parameters)] = parameter
-                    self.parameters.append(parameter)
+                if parameter not in self.places:
+                    self.places[parameter] = place = next(self._numbers)
+                    self.waiting[place] = parameter
 
     def before_backward(self, roots: list[Tensor]) -> None:
         self._learn()
@@ -159,6 +160,13 @@ class Gradients:
                 if whole:
                     self.last_use[site.line] = _union(self.last_use.pop(site.line, None), whole)
 
+    def drop_forgotten(self) -> None:
+        self._learn()
+        self.served &= set(self.places.values())
+        for index in [index for index, parameter in self.waiting.items() if parameter not in self.places]:
+            del self.waiting[index]
+            self.handles.pop(index, None)
+
     def close(self) -> None:
         for handle in self.handles.values():
             handle.remove()
@@ -203,7 +211,7 @@ class Gradients:
         return False
 
     def _learns(self, module: nn.Module) -> bool:
-        return any(self.places.get(id(parameter)) in self.served for parameter in module.parameters())
+        return any(self.places.get(parameter) in self.served for parameter in module.parameters())
 
     def _guess(self, index: int, name: str) -> tuple[Line | None, str, str]:
         if cut := _first(self.to_python, index):

@@ -16,6 +16,7 @@ from ...observe.source import Line
 from ..report import Code, Finding
 from ..rules import GRADNORM, distinct
 from .cycles import Cycle, cycles_holding
+from .definitions import is_made_anew
 from .holders import Variables, containers, filling_line
 from .live_tensors import LiveTensors
 from .program import Program
@@ -68,6 +69,7 @@ class Growth:
         self.settled: list[Finding] = []
         self.hooks: dict[Site, dict[int, RemovableHandle]] = {}
         self.hook_counts: dict[Site, int] = {}
+        self.notes: dict[str, None] = {}
         self.cycles: dict[Retention, Cycle] = {}
 
     def before_backward(self, backward: Backward, site: Site) -> None:
@@ -211,6 +213,10 @@ class Growth:
             if not retention.of_graphs
             and (not (holder.bounded or holder.with_graph) if holder else not graphs)
         }
+        for retention, holder in list(tensors.items()):
+            if holder and is_made_anew(name := holder.name.partition("[")[0], retention.site.stack):
+                self.notes[f"`{name}` collects tensors, and an outer loop will make it anew."] = None
+                del tensors[retention]
         found += self._tensor_findings(tensors)
         for site, count in self.hook_counts.items():
             message = (
@@ -274,7 +280,10 @@ class Growth:
                 f"with each step, for {retention.span} steps, with no sign of levelling off. "
                 + _made(retention)
             )
-            fix = "Keep a summary such as `.mean().item()`, clear the store, or use a `deque` with `maxlen`."
+            fix = (
+                "Keep a summary such as `.mean().item()`, or use a `deque` with `maxlen`. If this store is "
+                "bounded, or is cleared later on, follow more updates to see that."
+            )
             found.append(_finding(_line(retention, tensors[retention]), "memory-growth", message, fix))
         return found
 

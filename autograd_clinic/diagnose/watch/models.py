@@ -1,5 +1,6 @@
 """Finds a running program's models, and the variables that name them."""
 
+from itertools import chain, count
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from ..._torch.thread_state import in_backward
 from ...observe import Backward, Listener
 from ...observe.graph import leaves_behind
+from ...observe.reachable import reachable
 from ...observe.source import Line, own_frames, own_line
 from .holders import locals_of
 
@@ -27,6 +29,8 @@ class Models(Listener):
         self.attached_at: WeakKeyDictionary[nn.Module, Line | None] = WeakKeyDictionary()
         self.running: list[nn.Module] = []
         self._passes, self._is_heard = 0, False
+        self.replaced = 0  # models that the loop has let go of
+        self.gone: list[object] = []  # their parts, until everyone has forgotten those
         self.version = 0  # it rises when the parameters may have become others
         self._searched: set[int] = set()  # parameters, by their ids
         self._known = set() if given is None else set(given.modules())
@@ -91,10 +95,28 @@ class Models(Listener):
             name, root = _largest_variable_around(module)
             inside = set(root.modules())
             self.roots = {n: r for n, r in self.roots.items() if r not in inside or r is self.given}
-            self.roots[f"{name}_{len(self.roots) + 1}" if name in self.roots else name] = root
+            if name in self.roots:
+                self._drop_unreachable()
+            free = next(n for n in chain([name], (f"{name}_{i}" for i in count(2))) if n not in self.roots)
+            self.roots[free] = root
             self._known |= inside
             if self.given is None:
                 self.model = root if len(self.roots) == 1 else _bundle(self.roots)
+
+    def _drop_unreachable(self) -> None:
+        """A loop may make a model for each fold or client."""
+        variables = {
+            f"{n}#{i}": v for i, scope in enumerate(_scopes()) for n, v in list(scope.items()) if n[:1] != "_"
+        }
+        found = {*map(id, variables.values()), *(id(slot.value) for slot in reachable(variables, {}))}
+        old = [root for root in self.roots.values() if id(root) not in found and root is not self.given]
+        self.roots = {name: root for name, root in self.roots.items() if root not in old}
+        kept = {id(part) for root in self.roots.values() for part in (*root.modules(), *root.parameters())}
+        self.replaced += len(old)
+        self.gone += [
+            part for root in old for part in (*root.modules(), *root.parameters()) if id(part) not in kept
+        ]
+        self._searched.difference_update(map(id, self.gone))
 
 
 def _bundle(roots: dict[str, nn.Module]) -> nn.Module:
@@ -113,9 +135,13 @@ def _attribute_holding(holder: nn.Module, module: nn.Module) -> str | None:
     return None
 
 
+def _scopes() -> list[dict[str, Any]]:
+    return [scope for frame in reversed(own_frames()) for scope in (frame.f_globals, locals_of(frame))]
+
+
 def _modules_in_variables() -> list[tuple[str, nn.Module]]:
     """In the user's running functions, and in the attributes of a `self` there that is no module."""
-    scopes = [scope for frame in reversed(own_frames()) for scope in (frame.f_globals, locals_of(frame))]
+    scopes = _scopes()
     owners = [scope["self"] for scope in scopes if not isinstance(scope.get("self"), nn.Module | None)]
     return [
         (name if name != "self" else type(value).__name__, value)

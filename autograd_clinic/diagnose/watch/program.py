@@ -5,7 +5,7 @@ from collections import Counter
 from functools import cached_property
 from itertools import islice
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from ..._torch.fsdp import named_shards
 from ..._torch.tensors import local_values
 from ..._torch.thread_state import unobserved
 from ...observe import Backward, Listener
+from ...observe.graph import leaves_behind
 from ...observe.source import Line, innermost_frame, made_at, own_line
 from ..audit.passes import spread
 from .check import Check
@@ -44,6 +45,7 @@ class Program(Listener):
         self.last_pass: Line | None = None
         self.compiled_loop: Line | None = None  # accumulation or a GradScaler inside a compiled function
         self.scale = 1.0  # a GradScaler's factor, in this window
+        self._rounds: Counter[Site] = Counter()
         self._named: dict[nn.Parameter, str] = {}
         self._named_at: tuple[int, int] | None = None
         self.moved_by_hand: list[nn.Parameter] = []  # some of those, as a window ends
@@ -59,7 +61,8 @@ class Program(Listener):
 
     @property
     def updates(self) -> int:
-        return max(self.stepped.values(), default=self.by_hand)
+        """Of the optimizer, or else the line, that steps most often. A line may step ever new optimizers."""
+        return max([*self.stepped.values(), *self._rounds.values()], default=self.by_hand)
 
     def parameters(self) -> dict[nn.Parameter, str]:
         """All that it has met, each with its name."""
@@ -104,6 +107,13 @@ class Program(Listener):
         """For the verdict: other optimizers have stepped, and its own has not, as while a critic warms up."""
         return bool(self.stepped) and parameter not in self._stepped_parameters
 
+    def take_what_is_gone(self) -> list[object]:
+        """Replaced models' parts, and the optimizers that held them."""
+        gone, self.models.gone = self.models.gone, []
+        identities = set(map(id, gone))
+        known = *self.stepped, *self.cleared
+        return gone and gone + [one for one in known if identities.issuperset(map(id, parameters_of(one)))]
+
     def line_making(self, optimizer: Optimizer) -> Line | None:
         """Or else the line at which it steps."""
         return self.made.get(optimizer) or made_at(type(optimizer).__name__, self.step_lines[optimizer])
@@ -115,7 +125,7 @@ class Program(Listener):
         self.scale = scaler.get_scale()
 
     def before_zero_grad(self, owner: Optimizer | nn.Module) -> None:
-        if isinstance(owner, Optimizer):
+        if self.checks and isinstance(owner, Optimizer):
             self.cleared[owner] += 1
 
     def before_backward(self, backward: Backward) -> None:
@@ -136,14 +146,23 @@ class Program(Listener):
     @unobserved
     def after_backward(self, backward: Backward, error: BaseException | None) -> None:
         if backward.fills_grad and not backward.nested and (self.checks or not self.stepped):
-            learning = islice(
-                (p for p in reversed(self.parameters()) if p.grad is not None), _PROBED_PARAMETERS
+            candidates: Any = (
+                reversed(self.parameters()) if self.parameters() else leaves_behind(backward.roots)
             )
+            learning = islice((p for p in candidates if p.grad is not None), _PROBED_PARAMETERS)
             self._probe = {p: values.clone() for p in learning if (values := _probe_of(p)) is not None}
 
     def after_update(self, optimizer: Optimizer) -> None:
-        self.stepped[optimizer] += 1
-        self.step_lines[optimizer] = own_line()
+        if self.window:
+            self._rounds[self.sites.here()] += 1
+        if self.checks or optimizer in self.stepped:  # later ones would only be kept alive
+            line = own_line()
+            if optimizer not in self.stepped:
+                parameters = set(parameters_of(optimizer))
+                at_this_line = (one for one in self.stepped if self.step_lines[one] == line)
+                self.models.gone += [one for one in at_this_line if set(parameters_of(one)) == parameters]
+            self.stepped[optimizer] += 1
+            self.step_lines[optimizer] = line
         self._end_window(optimizer)
 
     def after_scaler_update(self, scaler: GradScaler) -> None:
@@ -179,4 +198,7 @@ def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
 
 def instances_of(kind: type[T]) -> list[T]:
     """It visits every object, so it is for a verdict and never for a step."""
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+    kinds = [kind]
+    for one in kinds:
+        kinds += one.__subclasses__()
+    return [thing for thing in gc.get_referrers(*kinds) if issubclass(type(thing), kind)]

@@ -11,7 +11,7 @@ from ..._torch.thread_state import in_backward, unobserved
 from ...observe import Backward, Checkpoint, Stretch
 from ..audit.divergence import Unmatched, first_divergence, is_recomputation
 from ..audit.faults import parameters_of
-from ..audit.graph_breaks import Cause, Refusal, refusal_rule
+from ..audit.graph_breaks import Cause, Refusal, break_rule, refusal_rule
 from ..audit.recorder import Recorder
 from ..audit.replay_causes import Mismatch, replay_rule
 from ..report import Code, Finding, Report
@@ -82,6 +82,10 @@ class Replays(Recorder, Check):
         if isinstance(error, RuntimeError):
             known = refusal_rule.first(Refusal(str(error), segments))
             self._find("step-fails", [known] if known else causes[:1], "So backward raises an error.")
+            if not any(root.requires_grad for root in backward.roots):
+                cuts = list(filter(None, (break_rule.first(one) for one in segments if one.reentrant)))
+                self._find("missing-gradient", cuts[:1], "So its parameters get no gradient.")
+                self._find("step-fails", cuts[:1], "So the loss has no graph, and backward raises an error.")
         else:
             self._find(
                 "wrong-gradient", causes, "So the gradients do not belong to the loss that was computed."

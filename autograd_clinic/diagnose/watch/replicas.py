@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..._text import list_text
+from ..._text import list_text, names_text
 from ..._torch.ddp import bucketed_parameters
 from ..._torch.thread_state import in_backward
 from ...observe import Backward
@@ -38,13 +39,13 @@ class Replicas(Check):
         self._failed_in_backward = False
         self.error: BaseException | None = None  # that ended the loop
         self.wrappers: list[DistributedDataParallel] | None = None
-        self._whole: list[nn.Parameter] = []  # trainable, and not sharded
-        self._start = 0  # their checksum before the first update
+        self._unmanaged: dict[nn.Parameter, None] = {}  # trainable, but neither sharded nor in a DDP wrapper
+        self._start: list[int] = []  # their checksums before the first update
         self._topic = f"weights/{next(_watches)}"
         self._called: set[nn.Module] = set()  # in this window
         self._direct: dict[nn.Module, Line | None] = {}
         self._bypassed: Counter[Line | None] = Counter()
-        self._updates: list[tuple[list[int], list[float]]] = []  # each wrapper's checksum, and the rates
+        self._updates: list[dict[str, Any]] = []  # checksums and rates
 
     def before_module(self, module: nn.Module, args: Any) -> None:
         if len(self.program.models.running) == 1 and torch.is_grad_enabled() and not in_backward():
@@ -53,23 +54,23 @@ class Replicas(Check):
 
     def after_backward(self, backward: Backward, error: BaseException | None) -> None:
         self._failed_in_backward = error is not None
-        if not self._updates and (peers := Peers.of_process_group()):
-            self.peers = peers
-            self._whole = [
-                p for p in self.program.parameters() if p.requires_grad and type(p) is nn.Parameter
-            ]
-            self._start = sum(map(checksum, self._whole))
-
-    def end_window(self, optimizer: Optimizer | None) -> None:
-        if optimizer is None or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-            return
-        if self.wrappers is None:
-            own = set(self.program.parameters())
-            wrappers = [one for one in instances_of(DistributedDataParallel) if own & set(one.parameters())]
+        if self.wrappers is None and torch.distributed.is_available() and torch.distributed.is_initialized():
             order = {parameter: place for place, parameter in enumerate(self.program.parameters())}
+            wrappers = [
+                one for one in instances_of(DistributedDataParallel) if order.keys() & one.parameters()
+            ]
             self.wrappers = sorted(
                 wrappers, key=lambda one: min(order.get(p, len(order)) for p in one.parameters())
             )
+            inside = {parameter for wrapper in wrappers for parameter in wrapper.parameters()}
+            self.peers = Peers.of_process_group()
+            plain = (p for p in order if p.requires_grad and type(p) is nn.Parameter and p not in inside)
+            self._unmanaged = dict.fromkeys(plain) if self.peers else {}
+            self._start = list(map(checksum, self._unmanaged))
+
+    def end_window(self, optimizer: Optimizer | None) -> None:
+        if optimizer is None or self.wrappers is None:
+            return
         for wrapper in self.wrappers:
             inside = [module for module in self._called if module in wrapper.module.modules()]
             through = any(wrapper in module.modules() for module in self._called)
@@ -79,13 +80,15 @@ class Replicas(Check):
             if inside and stepped and not through:
                 self._bypassed[self._direct[inside[0]]] += 1
         sums = [sum(map(checksum, bucketed_parameters(wrapper))) for wrapper in self.wrappers]
-        sums = sums or [sum(map(checksum, self._whole))]
-        self._updates.append((sums, [float(group.get("lr") or 0) for group in optimizer.param_groups]))
+        rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+        self._updates.append(
+            {"wrapped": sums, "unmanaged": list(map(checksum, self._unmanaged)), "rates": rates}
+        )
         self._called = set()
 
     @property
     def has_replicas(self) -> bool:
-        return bool(self.wrappers or (self._whole and self._updates))
+        return bool(self.wrappers or (self._unmanaged and self._updates))
 
     def judge(self, report: Report) -> None:
         if finding := self._unfinished_reduction():
@@ -109,26 +112,30 @@ class Replicas(Check):
             report.unchecked.append(
                 f"Whether the ranks hold the same weights: rank {list_text(absent)} did not say."
             )
-        if not self.wrappers and len({rank["start"] for rank in ranks.values()}) > 1:
+        same_start = all(rank["start"] == self._start for rank in ranks.values())
+        if not same_start:
             report.unchecked.append(
-                "Whether the ranks should hold the same weights. They start from different ones, and no DDP "
-                "wrapper or FSDP manages them. If this is data-parallel training, wrap the model."
+                f"Whether all ranks should hold the same {names_text(self._names(self._unmanaged))}. "
+                "They start from different values, and neither DDP nor FSDP manages them."
             )
-            return None
         for number, states in enumerate(zip(*(rank["updates"] for rank in ranks.values()), strict=False), 1):
-            if any(sums != states[0][0] for sums, _ in states):
-                return self._explain_drift(
-                    number, dict(zip(ranks, (rates for _, rates in states), strict=True)), ranks
-                )
+            columns = zip(self._unmanaged, *(state["unmanaged"] for state in states), strict=False)
+            apart = [parameter for parameter, *sums in columns if same_start and len(set(sums)) > 1]
+            if apart or any(state["wrapped"] != states[0]["wrapped"] for state in states):
+                rates = {rank: state["rates"] for rank, state in zip(ranks, states, strict=True)}
+                return self._explain_drift(number, rates, ranks, self._names(apart))
         return None
 
-    def _explain_drift(self, update: int, rates: dict[int, list[float]], ranks: dict[int, Any]) -> Finding:
+    def _names(self, parameters: Collection[nn.Parameter]) -> list[str]:
+        wanted = set(parameters)
+        return [name for parameter, name in self.program.parameters().items() if parameter in wanted]
+
+    def _explain_drift(
+        self, update: int, rates: dict[int, list[float]], ranks: dict[int, Any], unmanaged: list[str]
+    ) -> Finding:
         line = next(iter(self.program.step_lines.values()))
         message = f"After step {update} of an optimizer, the ranks no longer hold the same weights."
         fix = "Every rank must make the same changes to gradients, weights and optimizer."
-        if not self.wrappers:
-            message += " They began alike, and no DDP wrapper or FSDP manages some of them."
-            fix = "Wrap the whole model, so that the ranks average all gradients."
         if len(set(map(tuple, rates.values()))) > 1:
             listed = list_text([f"{each[0]:g} on rank {rank}" for rank, each in rates.items()])
             message += f" Their learning rates differ: {listed}."
@@ -136,7 +143,10 @@ class Replicas(Check):
             if 0 < len(stepping) < len(ranks):
                 line, fix = Line(*next(iter(stepping.values()))), "Step the scheduler on every rank."
                 message += f" This line has run only on rank {list_text(list(map(str, stepping)))}."
-        return Finding._at(line, "ranks-differ", message, fix, [], DDP)
+        elif unmanaged:
+            message += " These began alike, and neither DDP nor FSDP manages them."
+            fix = "Wrap the whole model, so that the ranks average all gradients."
+        return Finding._at(line, "ranks-differ", message, fix, unmanaged, DDP)
 
     def _unfinished_reduction(self) -> Finding | None:
         if "Expected to have finished reduction" not in str(self.error) or self.error is None:

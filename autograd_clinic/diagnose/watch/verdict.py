@@ -15,7 +15,9 @@ from ...observe.source import innermost_frame, is_caller
 from ..outcomes import blind_spots
 from ..report import Report
 from .check import HABIT, Check
+from .forgetting import forget
 from .gradient_edits import GradientEdits
+from .graphless import GraphlessLoss
 from .item_weights import ItemWeights
 from .non_finite import LateNonFinite, NonFinite
 from .offloads import Offloads
@@ -91,7 +93,13 @@ class Watcher(Listener):
         self.replicas, self.memory = Replicas(program, edits, schedules), OutOfMemory(program)
         self.checks: list[Check] = [
             *(edits, ItemWeights(program, edits), schedules, Weights(program, edits, schedules)),
-            *(StaleCasts(program), NonFinite(program, edits), Replays(program), Offloads(program)),
+            *(
+                StaleCasts(program),
+                NonFinite(program, edits),
+                Replays(program),
+                Offloads(program),
+                GraphlessLoss(program),
+            ),
             *(self.replicas, self.memory),
         ]
         program.checks = list(self.checks)
@@ -119,14 +127,21 @@ class Watcher(Listener):
         self._advance()
 
     def before_backward(self, backward: Backward) -> None:
-        if not self.program.stepped:  # an update that is made by hand shows only now
-            self._advance()
+        self._advance()  # an update that is made by hand shows only now
+
+    def after_backward(self, backward: Backward, error: BaseException | None) -> None:
+        if error is None:
+            self._advance()  # an optimizer may step in a hook
 
     @uninterruptible
     def _advance(self) -> None:
         updates = self.program.updates
         if in_backward() or (self.program.models.running and self.program.checks):
             return
+        if gone := self.program.take_what_is_gone():
+            steps = self.steps
+            forget(gone, [self.program, self.program.models, steps.gradients, steps.stale, *self.checks])
+            steps.gradients.drop_forgotten()
         self.on_update(updates)
         is_idle = not updates and self.program.passes > _LONGEST_WINDOW
         if self.limit is not None and (updates >= self.limit or is_idle):
@@ -214,6 +229,11 @@ class Watcher(Listener):
         if line := self.program.compiled_loop:
             report.unchecked.append(
                 f"Clipping, schedulers and averages in the compiled function around {line}."
+            )
+        report.notes += steps.growth.notes
+        if replaced := self.program.models.replaced:
+            report.notes.append(
+                f"The loop replaced {count_text(replaced, 'model')}, whose weights were not judged."
             )
         if steps.saw_compiled:
             report.notes.append(

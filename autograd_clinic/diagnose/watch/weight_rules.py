@@ -66,6 +66,12 @@ def cleared_before_step(case: Case) -> Cause | None:
     lines = case.seen.edits.cleared_before_step
     if not (case.is_still and case.had_time and case.parameter in lines):
         return None
+    others = case.seen.histories.values()
+    stepper = next(filter(case.is_in, case.program.stepped), None)
+    if any(other.has_changed and other.optimizer is stepper for other in others):
+        return Cause(
+            "note", None, f"Their gradients alone are dropped before the step, at {lines[case.parameter]}."
+        )
     text = "This line clears the gradients after backward and before the optimizer's step."
     return Cause("no-update", lines[case.parameter], text, "Clear them, call backward, and then step.")
 
@@ -144,6 +150,8 @@ def rate_is_zero(case: Case) -> Cause | None:
         return None
     if history.optimizer in case.seen.schedules.scheduler_lines:
         return Cause("note", None, "Their scheduler has kept the learning rate at 0 so far.")
+    if history.optimizer and "initial_lr" in history.optimizer.param_groups[0]:
+        return Cause("unchecked", None, "Their learning rate is 0, and their scheduler has not stepped yet.")
     text = "The learning rate of these parameters is 0 in every update."
     return Cause("no-update", case.optimizer_line, text, "Give them a rate above 0, or freeze them.")
 

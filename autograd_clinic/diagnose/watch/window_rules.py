@@ -13,7 +13,10 @@ from ..rules import Rules
 _ROUNDING = 0.01  # between two weights that are equal in bfloat16
 _UNEQUAL = 1.1  # the heaviest item over the lightest. Less is not worth a change of code.
 _TOO_HEAVY = 1.9  # the sum of a window's weights, where a term's own coefficient may be part of each
-_BY_TOTAL = "Sum each micro-batch's loss and divide by the update's total count, or let `accumulate` do it."
+_BY_TOTAL = (
+    "Sum each micro-batch's loss and divide by the update's total count, "
+    "as `autograd_clinic.accumulate` does."
+)
 _PASS_THE_COUNT = (
     "`Trainer` leaves the division to `compute_loss`. Pass its `num_items_in_batch` on to the model, or "
     "divide your own summed loss by it."
