@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._guards import _TLS
 from torch.utils.checkpoint import checkpoint
 
 from .._interrupts import contextmanager
@@ -37,6 +38,11 @@ def eagerly(on_entry: Callable[[], object]) -> Iterator[None]:
             raise UnsupportedTorch("calls of compiled code cannot be noticed")
         with wrapped(frames, "_callback_from_stance", choose):
             yield
+
+
+def is_compiling() -> bool:
+    """Also while the compiler runs real code on fake tensors, which torch 2.11's own function does not say."""
+    return torch.compiler.is_compiling() or getattr(_TLS, "compile_context", None) is not None
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

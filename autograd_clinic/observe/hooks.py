@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
-from torch.compiler import is_compiling
 from torch.nn.modules.module import (
     register_module_forward_hook,
     register_module_forward_pre_hook,
@@ -23,7 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._interrupts import contextmanager
 from .._torch.calls import around_backward, wrapped
-from .._torch.compiling import never_compiled
+from .._torch.compiling import is_compiling, never_compiled
 from .._torch.thread_state import in_backward, repaired_after_interrupt, set_thread_value, thread_value
 from .checkpoints import follow_checkpoints, follow_hand_written
 from .events import Backward, Listener, Stretch, events_of

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from .._interrupts import is_interrupt, uninterruptible
 from .._text import shorten
+from .._torch.compiling import is_compiling
 from .._torch.thread_state import function_modes, no_function_modes, set_function_modes, thread_value
 from .events import EVENTS, Listener, Stop, Stretch, events_of
 

@@ -214,7 +214,9 @@ class Growth:
             and (not (holder.bounded or holder.with_graph) if holder else not graphs)
         }
         for retention, holder in list(tensors.items()):
-            if holder and is_made_anew(name := holder.name.partition("[")[0], retention.site.stack):
+            name = holder.name.partition("[")[0] if holder else ""
+            sites = [retention.site, *([self.backward[0]] if self.backward else [])]
+            if name and any(is_made_anew(name, site.stack) for site in sites):
                 self.notes[f"`{name}` collects tensors, and an outer loop will make it anew."] = None
                 del tensors[retention]
         found += self._tensor_findings(tensors)
