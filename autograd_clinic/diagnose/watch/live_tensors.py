@@ -41,9 +41,9 @@ class LiveTensors:
 
     def add(self, tensor: Tensor, source: object, name: str, site: Site) -> None:
         """`tensor` is the result of the operation `name`, whose first argument was `source`."""
+        if tensor.requires_grad and (retention := site.graphs).closed:
+            return
         if tensor.requires_grad and (node := node_of(tensor)) is not None:
-            if (retention := site.graphs).closed:
-                return
             node.metadata.setdefault(self._key, retention.current or self._new_tag(retention))
             if len(retention.tags) < PILING_STEPS:  # its size matters only if graphs begin to pile up
                 return

@@ -14,6 +14,7 @@ from ..audit.faults import parameters_of
 from ..audit.graph_breaks import Cause, Refusal, break_rule, refusal_rule
 from ..audit.recorder import Recorder
 from ..audit.replay_causes import Mismatch, replay_rule
+from ..audit.segments import Segment
 from ..report import Code, Finding, Report
 from ..rules import BASICS, distinct
 from .check import Check
@@ -22,6 +23,7 @@ from .weight_changes import checksum
 
 # Recording a small operation takes longer than running it. Once so many are recorded, no further pass is.
 _MOST_SMALL_OPERATIONS, _SMALL = 1000, 2**16
+_SEGMENT_COST = 30  # such operations, for reading the state that a segment can reach
 _MOST_LINES = 3
 
 
@@ -98,9 +100,7 @@ class Replays(Recorder, Check):
             for segment in self.segments:
                 segment.finish()
             self._passes += 1
-            operations = [one for segment in self.segments for one in segment.forward_pass.operations]
-            sizes = (sum(math.prod(output.shape) for output in one.outputs or ()) for one in operations)
-            self._small_operations += sum(size < _SMALL for size in sizes)
+            self._small_operations += sum(map(_cost_of, self.segments))
             self.segments, self._buffers = [], {}
             self.segment_of.clear()
 
@@ -111,7 +111,7 @@ class Replays(Recorder, Check):
                 Finding._at(cause.line, code, f"{cause.text} {effect}", cause.fix, names, cause.lesson)
             )
 
-    def _find_drift(self, segments: list[Any]) -> None:
+    def _find_drift(self, segments: list[Segment]) -> None:
         buffers = {
             name: buffer
             for module, prefix in self.module_names.items()
@@ -144,3 +144,11 @@ class Replays(Recorder, Check):
             self.looks_for += (
                 f" (in the first {count_text(self._passes, 'backward pass', 'backward passes')})"
             )
+
+
+def _cost_of(segment: Segment) -> int:
+    """In small operations. Beside large ones, the recording costs little."""
+    results = (operation.outputs or () for operation in segment.forward_pass.operations)
+    sizes = [sum(math.prod(output.shape) for output in outputs) for outputs in results]
+    own = _SEGMENT_COST if max(sizes, default=0) < _SMALL * _SEGMENT_COST else 0
+    return own + sum(size < _SMALL for size in sizes)

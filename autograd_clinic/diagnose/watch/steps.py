@@ -24,6 +24,7 @@ from .unused_graphs import UnusedGraphs
 _MOST_PASSES = 64  # forward passes between two steps that are told apart
 _PASSES_BETWEEN_CHECKS = 8  # for unused graphs, after the first few, since each check visits every site
 _ENDS = 100  # operations at each end of a forward pass that are always followed
+_STEPS_TO_MEET_COMPILED = 16  # after which graphs are searched only if some have had compiled nodes
 _MAKE_NOTHING = frozenset(
     {"size", "dim", "view", "transpose", "permute", "squeeze", "unsqueeze", "expand", "chunk", "split"}
 )
@@ -135,7 +136,8 @@ class Steps(Listener):
 
     def tag_compiled(self, roots: list[Tensor], site: Site) -> None:
         """Compiled code is not heard. Its nodes belong to the backward pass that meets them."""
-        for node in islice(walk(roots), _ENDS):
+        is_due = self.saw_compiled or self.live.step < _STEPS_TO_MEET_COMPILED
+        for node in islice(walk(roots), _ENDS) if is_due else ():
             if is_compiled_node(node):
                 self.saw_compiled = True
                 self.live.add_node(node, site)
