@@ -4,11 +4,16 @@ torchrun --standalone --nproc-per-node=2 examples/train_ddp.py
 """
 
 import argparse
+import gc
 import os
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# Optimizers load this later, and its default arguments would then keep the process group alive until Python
+# exits. A gloo thread that is still freeing a tensor at that moment aborts the process.
+import torch.distributed.nn
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
@@ -94,6 +99,7 @@ def main() -> None:
         train(options, device)
         dist.barrier()  # no rank leaves while another still needs it
     finally:
+        gc.collect()  # DDP's wrapper holds the group too
         dist.destroy_process_group()
 
 

@@ -41,7 +41,7 @@ def eagerly(on_entry: Callable[[], object]) -> Iterator[None]:
 
 
 def is_compiling() -> bool:
-    """Also while the compiler runs real code on fake tensors, which torch 2.11's own function does not say."""
+    """Also while the compiler runs real code on fake tensors, which torch 2.11's own function misses."""
     return torch.compiler.is_compiling() or getattr(_TLS, "compile_context", None) is not None
 
 

@@ -79,6 +79,22 @@ def test_two_ranks_train_as_one_process_does(tmp_path, machines, frames, options
     torch.testing.assert_close(torch.load(file), weights, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads from /proc")
+@pytest.mark.slow
+def test_no_gloo_thread_is_left_to_abort_the_exit():
+    program = f"""
+import pathlib, runpy
+runpy.run_path({SCRIPT!r}, run_name="__main__")
+print("threads:", *(name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+    env = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": LOOPBACK}
+    command = [sys.executable, "-c", program, "--cpu", "--steps=1"]
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert "gloo" not in done.stdout.split("threads:")[1]
+
+
 @pytest.mark.parametrize(
     ("options", "env", "advice"),
     [
