@@ -13,32 +13,42 @@ if TYPE_CHECKING:
     from autograd_clinic.diagnose.watch import watch
     from autograd_clinic.fit import fit_memory
     from autograd_clinic.memory import track_memory
+    from autograd_clinic.memory.snapshot import read_snapshot
+    from autograd_clinic.predict import Gpu, largest_batch, predict_memory
     from autograd_clinic.render.graph import draw_graph
     from autograd_clinic.training.accumulation import accumulate
     from autograd_clinic.training.gradnorm import GradNorm
     from autograd_clinic.training.ranks import run_ranks
 
 __all__ = [
+    "Gpu",
     "GradNorm",
     "accumulate",
     "audit",
     "compare",
     "draw_graph",
     "fit_memory",
+    "largest_batch",
     "load_cifar10",
+    "predict_memory",
+    "read_snapshot",
     "run_ranks",
     "track_memory",
     "watch",
 ]
 
 _HOMES = {
+    "Gpu": ".predict",
     "GradNorm": ".training.gradnorm",
     "accumulate": ".training.accumulation",
     "audit": ".diagnose.audit",
     "compare": ".diagnose.compare",
     "draw_graph": ".render.graph",
     "fit_memory": ".fit",
+    "largest_batch": ".predict",
     "load_cifar10": ".data",
+    "predict_memory": ".predict",
+    "read_snapshot": ".memory.snapshot",
     "run_ranks": ".training.ranks",
     "track_memory": ".memory",
     "watch": ".diagnose.watch",

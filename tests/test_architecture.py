@@ -20,11 +20,11 @@ FILES = sorted(
     for path in (ROOT / package).rglob("*.py")
 )
 # Each imports only those before it.
-LAYERS = ["_text", "_interrupts", "_torch", "observe", "restore", "memory", "diagnose", "fit", "training"]
-LAYERS += ["data", "render", "course", "cli"]
+LAYERS = ["_text", "_interrupts", "_torch", "observe", "restore", "memory", "diagnose", "fit", "predict"]
+LAYERS += ["training", "data", "render", "course", "cli"]
 ALIASES = {"kit": "course", "_course": "course", "__main__": "cli"}  # second names for the course's modules
 # The ways back up, which run only when they are used.
-DISPLAY_HOOKS = {"memory/trace.py", "diagnose/report.py", "fit/plan.py"}  # to render, from inside a method
+DISPLAY_HOOKS = {"memory/trace.py", "diagnose/report.py", "fit/plan.py", "predict/prediction.py"}  # to render
 OLD_NAMES = {"memory/fit.py": "fit", "course/cli.py": "cli"}  # what pickles and installed scripts import
 
 

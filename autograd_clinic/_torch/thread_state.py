@@ -128,7 +128,7 @@ def repaired_after_interrupt() -> Iterator[None]:
     dispatch_modes = _C._len_torch_dispatch_stack()
     dispatch_flags = {name: value for name, value in vars(_python_dispatch).items() if "_is_in_" in name}
     autocast = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES]
-    autocast_depth, autocast_caches = _autocast_depth(), torch.is_autocast_cache_enabled()
+    depth, autocast_caches = autocast_depth(), torch.is_autocast_cache_enabled()
     keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
     try:
         yield
@@ -146,7 +146,7 @@ def repaired_after_interrupt() -> Iterator[None]:
         for device, enabled, dtype in autocast:
             torch.set_autocast_enabled(device, enabled)
             torch.set_autocast_dtype(device, dtype)
-        while _autocast_depth() > autocast_depth:
+        while autocast_depth() > depth:
             torch.autocast_decrement_nesting()
         torch.set_autocast_cache_enabled(autocast_caches)
         torch.clear_autocast_cache()
@@ -187,6 +187,6 @@ def _set_keys(wanted: Any, now: Any, set_key: Callable[[Any, bool], None]) -> No
             set_key(_C._parse_dispatch_key(name), on)
 
 
-def _autocast_depth() -> int:
+def autocast_depth() -> int:
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()

@@ -40,6 +40,40 @@ def _add_check(commands: Any) -> None:
     check.set_defaults(run=_check)
 
 
+def _predict(arguments: argparse.Namespace) -> None:
+    _require("transformers")
+    from .predict import run
+
+    run(arguments)
+
+
+def _add_predict(commands: Any) -> None:
+    predict = commands.add_parser(
+        "predict",
+        help="predict whether a Hugging Face model's training fits a GPU",
+        description="Predict a language model's training memory, its largest batch, and what each remedy "
+        "would save. It needs no GPU, downloads no weights and runs no remote code.",
+    )
+    predict.add_argument("model", metavar="MODEL", help="a name on the Hub, a folder or a config.json")
+    predict.add_argument("--gpu", required=True, metavar="NAME", help='such as T4, L4, "A100 40GB" or H100')
+    predict.add_argument("--batch", type=int, default=1, metavar="N", help="sequences (default: 1)")
+    predict.add_argument(
+        "--tokens", type=int, default=512, metavar="N", help="in each sequence (default: 512)"
+    )
+    predict.add_argument(
+        "--precision",
+        choices=["fp32", "bf16-mixed", "fp16-mixed", "bf16", "fp16"],
+        help="mixed is autocast on float32 weights (default: mixed, in bf16 where the card has it)",
+    )
+    optimizers = ["adamw", "adamw-fused", "adafactor", "sgd-momentum", "sgd"]
+    predict.add_argument("--optimizer", choices=optimizers, default="adamw", help="(default: adamw)")
+    predict.add_argument(
+        "--lora-rank", type=int, default=0, metavar="R", help="freeze it, and adapt its attention"
+    )
+    predict.add_argument("--checkpointing", action="store_true", help="checkpoint each layer")
+    predict.set_defaults(run=_predict)
+
+
 def _doctor(arguments: argparse.Namespace) -> int:
     return course.load("course.doctor").run()
 
@@ -59,7 +93,7 @@ def _link(arguments: argparse.Namespace) -> None:
 
 
 def _require(library: str) -> None:
-    """For a library of the `lab` extra."""
+    """For a library of one of the extras."""
     if not find_spec(library):
         raise CommandError(
             f'This command needs {library}. Install it with:\n  "{sys.executable}" -m pip install {library}'
@@ -71,6 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
 
     _add_check(commands)
+    _add_predict(commands)
 
     # FOLDER is not declared to argparse, which would take the 9999 of `--port 9999` for it.
     commands.add_parser(

@@ -24,16 +24,16 @@ def exact_text(size: int) -> str:
     return f"{size_text(size)} ({size:,} bytes)" if size >= 1024 else size_text(size)
 
 
-def read_budget(budget: object) -> int:
+def read_budget(budget: object, what: str = "budget") -> int:
     if isinstance(budget, str):
         match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)", budget.strip().lower())
         if not match or match[2] not in _UNITS:
-            raise ValueError(f"The budget {budget!r} is not a size. {_FORMS}")
+            raise ValueError(f"The {what} {budget!r} is not a size. {_FORMS}")
         size = float(match[1]) * _UNITS[match[2]]
     elif isinstance(budget, Real) and not isinstance(budget, bool):
         size = float(budget)
     else:
-        raise TypeError(f"The budget must be a size, not {type(budget).__name__}. {_FORMS}")
+        raise TypeError(f"The {what} must be a size, not {type(budget).__name__}. {_FORMS}")
     if not 1 <= size < math.inf:
-        raise ValueError(f"The budget must be finite and at least one byte, but it is {budget!r}. {_FORMS}")
+        raise ValueError(f"The {what} must be finite and at least one byte, but it is {budget!r}. {_FORMS}")
     return int(size)

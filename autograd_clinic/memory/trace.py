@@ -20,6 +20,7 @@ ACTIVATIONS = "activations"
 RECOMPUTED = "recomputed activations"
 TEMPORARIES = "temporaries"
 CATEGORIES = (PARAMETERS, OPTIMIZER_STATE, GRADIENTS, ACTIVATIONS, RECOMPUTED, TEMPORARIES)
+UNKNOWN = "unknown"  # only in a snapshot, for memory that has no stack
 
 
 @dataclass(eq=False, slots=True)
@@ -68,6 +69,9 @@ class Measurement(NamedTuple):
     cuda_allocated_peak: int | None = None
     cuda_reserved_peak: int | None = None
     kinds: Mapping[str, str] = MappingProxyType({})  # each module's class, by its name
+    source: str | None = None  # where the figures come from, if they were not measured here
+    counts: str | None = None  # what the clock counts, if not seconds
+    remarks: tuple[str, ...] = ()
 
 
 class Trace:
@@ -129,17 +133,22 @@ class Trace:
             sizes[block.category, block.module, block.line] += size
         return [Holding(size, *key) for key, size in sizes.most_common() if size]
 
+    @cached_property
+    def _categories(self) -> tuple[str, ...]:
+        has_unknown = any(change.block.category == UNKNOWN for change in self._measured.changes)
+        return (UNKNOWN, *CATEGORIES) if has_unknown else CATEGORIES
+
     @property
     def breakdown(self) -> dict[str, int]:
         """`total_peak`, split by category."""
-        return {name: sum(h.size for h in self.at_peak if h.category == name) for name in CATEGORIES}
+        return {name: sum(h.size for h in self.at_peak if h.category == name) for name in self._categories}
 
     def timeline(self) -> tuple[list[float], dict[str, list[int]]]:
         """The moments, in seconds, at which memory changed, and each category's bytes from then on."""
         changes = self._measured.changes
         return [change.seconds for change in changes], {
             name: list(accumulate(c.size if c.block.category == name else 0 for c in changes))
-            for name in CATEGORIES
+            for name in self._categories
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -66,6 +66,7 @@ class Listener:
     follows: Collection[Stretch] = ()
     follows_hand_written = False  # it wants checkpoint events for custom functions and saved-tensor hooks too
     turns_checkpoints_off = turns_saved_tensor_hooks_off = False
+    translates = False  # its `run_operation` makes each call. It must follow every stretch.
     starts_reruns = False  # the steps that it hears are an instrument's experiments, and no part of training
     hears_reruns = False  # it keeps listening during another instrument's experiments
 
@@ -74,6 +75,10 @@ class Listener:
 
     def before_operation(self, function: Any, name: str, args: Any, kwargs: Any) -> None:
         """A call of PyTorch from Python. Reading an attribute, as in `x.shape`, has the name "__get__"."""
+
+    def run_operation(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """In place of the call itself, so an exception is the call's own."""
+        return function(*args, **kwargs)
 
     def after_operation(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None: ...
 

@@ -29,6 +29,7 @@ class Observer(TorchFunctionMode):
         self._before: list[Listener] = []
         self._after: list[Listener] = []
         self._publishing = False
+        self._translator: Listener | None = None
 
     def add(self, listener: Listener) -> None:
         self.listeners[listener] = events_of(listener)
@@ -51,7 +52,10 @@ class Observer(TorchFunctionMode):
                 listener.before_operation(function, name, args, kwargs)
             except Exception as error:
                 self._fail(listener, error)
-        result = function(*args, **kwargs)
+        if self._translator is None:
+            result = function(*args, **kwargs)
+        else:
+            result = self._translator.run_operation(function, name, args, kwargs)
         for listener in self._after:
             try:
                 listener.after_operation(function, name, args, kwargs, result)
@@ -126,6 +130,7 @@ class Observer(TorchFunctionMode):
             listener.paused = in_rerun and not listener.hears_reruns
             in_rerun |= listener.starts_reruns
         self.active = [one for one in self.listeners if not one.paused and one.failure is None]
+        self._translator = next((one for one in self.active if one.translates), None)
         self._audience = {
             name: [one for one in self.active if name in self.listeners[one]] for name in EVENTS
         }

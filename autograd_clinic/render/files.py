@@ -12,7 +12,7 @@ from ..diagnose.report import Report
 from ..memory.trace import Trace
 from . import markup
 from .report import report_html
-from .text import report_headline, trace_headline, trace_rows
+from .text import report_headline, trace_headline, trace_rows, trace_source
 
 VERSION = 1  # of both kinds of JSON
 Name = str | os.PathLike[str]
@@ -44,6 +44,8 @@ def trace_data(trace: Trace) -> dict[str, Any]:
     return {
         "version": VERSION,
         "device": str(trace.device),
+        "source": trace_source(trace),
+        "clock": trace._measured.counts or "seconds",
         "peak": trace.peak,
         "total_peak": trace.total_peak,
         "out_of_memory": trace.out_of_memory,
@@ -55,26 +57,26 @@ def trace_data(trace: Trace) -> dict[str, Any]:
 
 
 def report_page(report: Report) -> str:
-    return _page(report_headline(report), report_html(report))
+    return page(report_headline(report), report_html(report))
 
 
 def save_report(report: Report, path: Name) -> None:
-    _save(path, lambda: report_data(report), lambda: report_page(report))
+    save(path, lambda: report_data(report), lambda: report_page(report))
 
 
 def save_trace(trace: Trace, path: Name) -> None:
-    def page() -> str:
+    def html() -> str:
         from .memory import plot_memory
 
         headline = trace_headline(trace)
-        return _page(
+        return page(
             "Memory", f"{plot_memory(trace).html()}<p>{escape(headline)}</p>{markup.table(trace_rows(trace))}"
         )
 
-    _save(path, lambda: trace_data(trace), page)
+    save(path, lambda: trace_data(trace), html)
 
 
-def _save(path: Name, data: Callable[[], object], page: Callable[[], str]) -> None:
+def save(path: Name, data: Callable[[], object], page: Callable[[], str]) -> None:
     ending = Path(path).suffix.lower()
     if ending not in (".json", ".html", ".htm"):
         raise ValueError(f"Cannot tell the format of {os.fspath(path)!r}. End the name with .html or .json.")
@@ -98,7 +100,7 @@ def write(path: Name, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _page(title: str, body: str) -> str:
+def page(title: str, body: str) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="color-scheme" content="light dark">'

@@ -21,10 +21,19 @@ def trace_text(trace: Trace) -> str:
     if trace._measurement is None:
         return "<memory trace, not finished>"
     split = ", ".join(f"{name} {size_text(size)}" for name, size in trace.breakdown.items() if size)
-    return f"{trace_headline(trace)}\n{split}\n\n{table_text(trace_rows(trace))}"
+    headline = wrap(trace_headline(trace)) if trace._measured.source else trace_headline(trace)
+    return f"{headline}\n{split}\n\n{table_text(trace_rows(trace))}"
+
+
+def trace_source(trace: Trace) -> str:
+    return trace._measured.source or f"measured on {device_text(trace.device)}"
 
 
 def trace_headline(trace: Trace) -> str:
+    if trace._measured.source:
+        return " ".join(
+            [f"Peak, {trace_source(trace)}: {size_text(trace.total_peak)}.", *trace._measured.remarks]
+        )
     text = (
         f"Peak on {device_text(trace.device)}: {size_text(trace.peak)} allocated inside the block, "
         f"{size_text(trace.total_peak)} with the tensors that existed before."
@@ -54,7 +63,7 @@ def trace_rows(trace: Trace) -> Rows:
         if _size(rest) <= _MOST_UNLISTED * trace.total_peak:
             break
     rows: Rows = [("alive at the peak", "kind", "module", "made at")]
-    rows += [_holdings_row(group, kinds) for group in groups[:_LARGEST_HOLDINGS]]
+    rows += [_holdings_row(group, kinds, not trace._measured.source) for group in groups[:_LARGEST_HOLDINGS]]
     if rest:
         rows.append(
             (size_text(_size(rest)), count_text(len(rest), "smaller entry", "smaller entries"), "", "")
@@ -66,18 +75,19 @@ def _size(holdings: list[Holding]) -> int:
     return sum(holding.size for holding in holdings)
 
 
-def _holdings_row(group: list[Holding], kinds: Mapping[str, str]) -> tuple[str, ...]:
+def _holdings_row(group: list[Holding], kinds: Mapping[str, str], is_measured: bool) -> tuple[str, ...]:
     _, category, module, line = group[0]
     modules, lines = len({holding.module for holding in group}), len({holding.line for holding in group})
     owner = f"{modules} × {kinds.get(module or '', 'module')}" if modules > 1 else module or "(no module)"
-    unknown = "(existed before)" if category in (PARAMETERS, OPTIMIZER_STATE, GRADIENTS) else "(no line)"
+    is_old = category == PARAMETERS or (is_measured and category in (OPTIMIZER_STATE, GRADIENTS))
+    unknown = "(existed before)" if is_old else "(no line)"
     place = str(line or unknown) + (f" and {lines - 1} more" if lines > 1 else "")
     return size_text(_size(group)), category, owner, place
 
 
 def report_text(report: Report) -> str:
     remarks = [*(f"Not checked: {text}" for text in report.unchecked), *report.notes, *looked_for(report)]
-    return "\n\n".join([report_headline(report), *map(finding_text, report.findings), *map(_wrap, remarks)])
+    return "\n\n".join([report_headline(report), *map(finding_text, report.findings), *map(wrap, remarks)])
 
 
 def looked_for(report: Report) -> list[str]:
@@ -97,7 +107,7 @@ def finding_text(finding: Finding) -> str:
     lines = [finding_headline(finding)]
     if source := finding_source(finding):
         lines.append(f"    {source}")
-    lines += [_wrap(text, "  ") for text in finding_paragraphs(finding)]
+    lines += [wrap(text, "  ") for text in finding_paragraphs(finding)]
     return "\n".join(lines)
 
 
@@ -156,7 +166,7 @@ def plan_rows(plan: Plan) -> Rows:
     return rows
 
 
-def _wrap(text: str, indent: str = "") -> str:
+def wrap(text: str, indent: str = "") -> str:
     return textwrap.fill(
         text,
         _LINE_WIDTH,

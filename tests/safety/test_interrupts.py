@@ -82,6 +82,18 @@ class Program:
     def fit_memory(self):
         return helpers.fit_memory(self.model, self.plain, "1 GiB", self.optimizer).total_peak
 
+    def predict_memory(self):
+        def build():
+            model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4)).to("cuda")
+
+            def step():
+                with torch.autocast("cuda"):
+                    return checkpoint(model, torch.randn(8, 4, device="cuda"), use_reentrant=False).sum()
+
+            return model, step, torch.optim.Adam(model.parameters())
+
+        return helpers.predict_memory(build).allocated_peak
+
     def draw_graph(self):
         return helpers.draw_graph(self.loss, self.model).cut_off
 
@@ -132,7 +144,9 @@ def alarm(monkeypatch):
 
 
 @pytest.mark.parametrize("repeats", [False, True], ids=["once", "again and again"])
-@pytest.mark.parametrize("name", ["audit", "compare", "fit_memory", "draw_graph", "track_memory", "watch"])
+@pytest.mark.parametrize(
+    "name", ["audit", "compare", "fit_memory", "predict_memory", "draw_graph", "track_memory", "watch"]
+)
 def test_nothing_is_lost(name, repeats, alarm):
     program, chance = Program(), random.Random(f"{name} {repeats}")
     program.loss = program.plain()

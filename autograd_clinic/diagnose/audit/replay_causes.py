@@ -288,5 +288,6 @@ def _symptom(found: Divergence) -> str:
 
 def _value_text(value: object) -> str:
     if isinstance(value, Fingerprint):
-        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
+        kind = str(value.dtype).removeprefix("torch.")
+        return f"{'an' if kind.startswith('int') else 'a'} {kind} tensor of shape {list(value.shape)}"
     return f"`{value.name}`" if isinstance(value, Named) else str(value)

@@ -1,0 +1,104 @@
+"""Where Python calls PyTorch: "cuda" becomes "meta", and while the model is built, so does the host."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _device
+
+from . import unknowns
+from .state import REAL_WEIGHTS, CannotPredict, State, is_user_asking
+
+_META = torch.device("meta")
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_TO_PYTHON = {"tolist", "numpy", "__array__", "__format__"}
+_WHERE = {Tensor.device.__get__, Tensor.is_cuda.__get__}  # type: ignore[attr-defined]
+_ADDRESS = (
+    "The code asks for a tensor's address, as for a custom kernel, and a prediction's tensors have none. Use "
+    "a plain PyTorch stand-in for that part."
+)
+
+
+class Placement:
+    def __init__(self, state: State) -> None:
+        self.state, self.ledger, self._constructors = state, state.ledger, _device._device_constructors()
+
+    def call(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """In place of `function(*args, **kwargs)`."""
+        if name == "__get__":
+            return self._where(function, args[0]) if function in _WHERE else function(*args)
+        if name in ("to", "cuda", "cpu"):
+            return self._move(function, name, args, kwargs)
+        if name in _TO_PYTHON and args[0].is_meta:
+            return function(unknowns.stand_in(self.state, args[0]), *args[1:], **kwargs)
+        if name == "pin_memory":
+            return args[0]
+        if name == "data_ptr" and args[0].is_meta and is_user_asking():
+            raise CannotPredict(_ADDRESS)
+        if name in ("device", "_parse_to") and args and type(args[0]) is int:
+            return function(f"cuda:{args[0]}", *args[1:], **kwargs)
+        if function in self._constructors and kwargs.get("device") is None and _device.CURRENT_DEVICE:
+            kwargs = kwargs | {"device": _device.CURRENT_DEVICE}  # PyTorch would add it only after us
+        if kwargs.get("device") is not None or (self.state.is_building and function in self._constructors):
+            return self._make(function, args, kwargs)
+        result = function(*args, **kwargs)
+        if name == "isfinite" and result.is_meta:
+            unknowns.take_as_finite(self.state, result)
+        return result
+
+    def _where(self, function: Any, tensor: Tensor) -> Any:
+        answer = function(tensor)
+        if not tensor.is_meta or not is_user_asking():
+            return answer
+        device = torch.device("cpu" if self.ledger.is_on_host(tensor) else "cuda:0")
+        return device.type == "cuda" if isinstance(answer, bool) else device
+
+    def _make(self, function: Any, args: Any, kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if function in (torch.as_tensor, torch.asarray) and isinstance(args[0], Tensor):
+            return self._move(Tensor.to, "to", args[:1], {"device": device, "dtype": kwargs.get("dtype")})
+        on_host = self._is_host(device)
+        kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"}
+        if on_host and not self.state.is_building and function in self._constructors:
+            return function(*args, **kwargs)
+        kwargs.pop("generator", None)
+        if function not in _FROM_DATA:
+            return self._placed(on_host, function, *args, **kwargs | {"device": _META})
+        requires_grad = bool(kwargs.pop("requires_grad", False))
+        real = function(*args, **kwargs | {"device": "cpu"})
+        return self._placed(on_host, real.to, _META).requires_grad_(requires_grad)
+
+    def _is_host(self, device: Any) -> bool:
+        """To a library, a tensor's `.device` says "meta" wherever it is taken to be."""
+        state, place = self.state, torch.device(f"cuda:{device}" if type(device) is int else device or "cpu")
+        if place.type == "cuda" and place.index:
+            state.assume(f"The code names {place}. All its GPUs are counted as one card.")
+        state.has_named_gpu |= place.type == "cuda" and state.is_building
+        return place.type == "cpu" or (place.type == "meta" and state.is_building and not state.has_named_gpu)
+
+    def _move(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """`Tensor.to` takes a device, a type or another tensor, by position or by name."""
+        tensor, given = args[0], [*args[1:], *(kwargs.get(key) for key in ("device", "dtype", "other"))]
+        other = next((value for value in given if isinstance(value, Tensor)), None)
+        devices = (value for value in given if type(value) in (str, torch.device, int))
+        device = next(devices, None if name == "to" else name)
+        if device is None and other is None:
+            return function(*args, **kwargs)
+        dtypes = (value for value in given if isinstance(value, torch.dtype))
+        dtype = next(dtypes, (tensor if other is None else other).dtype)
+        options = {key: kwargs[key] for key in ("memory_format", "copy") if key in kwargs}
+        on_host = self._is_host(device) if other is None else self.ledger.is_on_host(other)
+        if on_host and not tensor.is_meta:
+            return tensor.to(dtype, **options)
+        if isinstance(tensor, nn.Parameter) and not tensor.is_meta:
+            raise CannotPredict(REAL_WEIGHTS)
+        if self.ledger.is_on_host(tensor) != on_host:
+            options["copy"] = True
+        return self._placed(on_host, tensor.to, _META, dtype, **options)
+
+    def _placed(self, on_host: bool, function: Any, *args: Any, **kwargs: Any) -> Any:
+        before, self.state.on_host = self.state.on_host, on_host
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.state.on_host = before

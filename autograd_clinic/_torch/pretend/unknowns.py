@@ -1,0 +1,77 @@
+"""What a program gets when it asks for data that a prediction does not have: a stated guess, or a refusal."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..thread_state import no_dispatch_modes
+from .state import CannotPredict, State
+from .values import flat_tensors, is_small
+
+aten = torch.ops.aten
+
+_TEST = "The step tests values that a prediction does not have. Such a test is taken to fail."
+_COUNT = "The step reads integers that a prediction does not have. Each is taken to be 1."
+_NUMBER = (
+    "The step reads numbers that a prediction does not have. Each is taken to be 1, so the figures are wrong "
+    "if a size or a branch depends on one."
+)
+
+
+def guess(state: State, dtype: torch.dtype) -> Any:
+    state.has_guessed = True
+    if dtype == torch.bool:
+        state.assume(_TEST)
+        return False
+    if dtype.is_floating_point or dtype.is_complex:
+        state.assume(_NUMBER)
+        return 1.0
+    state.assume(_COUNT, lower_bound=True)
+    return 1
+
+
+def stand_in(state: State, tensor: Tensor) -> Tensor:
+    """On the CPU, for `tolist` and NumPy."""
+    with no_dispatch_modes():
+        if state.values.knows([tensor]):
+            return state.values.real(tensor)
+        return torch.full((), guess(state, tensor.dtype), dtype=tensor.dtype, device="cpu").expand(
+            tensor.shape
+        )
+
+
+def take_as_finite(state: State, answer: Tensor) -> None:
+    """`answer` is from `isfinite`. Training that goes on has finite numbers."""
+    with no_dispatch_modes():
+        if is_small(answer):
+            state.values.keep([answer], torch.ones((), dtype=torch.bool, device="cpu"))
+
+
+def is_shaped_by_data(operator: Any, args: Any, kwargs: Any) -> bool:
+    """For an operator that PyTorch tags `dynamic_output_shape`."""
+    if operator is aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in flat_tensors(args[1:]))
+    return not kwargs.get("output_size")
+
+
+def shaped_by_data(state: State, operator: Any, args: Any, kwargs: Any) -> Any:
+    name, values = operator.__name__.partition(".")[0], state.values
+    if operator is aten.index.Tensor and values.knows(flat_tensors(args[1:])):
+        places = [part for index in values.real(args[1]) for part in _as_places(index)]
+        result = operator(args[0], [None if part is None else part.to("meta") for part in places])
+    elif values.knows(flat_tensors([*args, *kwargs.values()])):
+        real = values.compute(operator, args, kwargs)
+        result = real.to("meta") if isinstance(real, Tensor) else tuple(part.to("meta") for part in real)
+    else:
+        raise CannotPredict(
+            f"`{name}` gives a shape that depends on the values in a tensor, which a prediction does not "
+            "have. Replace it with one of a fixed size, such as the largest that can occur."
+        )
+    state.assume(f"The size of what `{name}` gives depends on the data, and is that for this batch.")
+    return result
+
+
+def _as_places(index: Tensor | None) -> tuple[Tensor | None, ...]:
+    is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+    return index.nonzero(as_tuple=True) if index is not None and is_mask else (index,)

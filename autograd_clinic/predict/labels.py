@@ -1,0 +1,125 @@
+"""Gives each predicted block the category, module and line that a measured one would have."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .._torch.autograd import next_node_number, node_number
+from .._torch.thread_state import in_backward, running_node
+from ..memory.trace import (
+    ACTIVATIONS,
+    GRADIENTS,
+    OPTIMIZER_STATE,
+    PARAMETERS,
+    RECOMPUTED,
+    TEMPORARIES,
+    Block,
+    Phase,
+)
+from ..observe import Backward, Listener, Stretch
+from ..observe.nested import tensors_in
+from ..observe.source import Line, running_line
+from .card import Card
+
+
+class Labels(Listener):
+    starts_reruns = True  # an outer `watch` must not take these steps for training
+    follows = (Stretch.BACKWARD,)
+    card: Card
+
+    def __init__(self) -> None:
+        self.names: dict[nn.Module, str] = {}
+        self.kinds: dict[str, str] = {}  # each module's class, by its name
+        self.is_building, self.is_updating = True, False
+        self._phases: list[tuple[str, int]] = []
+        self._modules: list[str] = []
+        self.line: Line | None = None
+        self._numbers: list[int] = []  # the first node of each operation
+        self._origins: list[tuple[str | None, Line | None]] = []
+
+    def begin(self, model: nn.Module) -> None:
+        self.names = {module: name or type(module).__name__ for name, module in model.named_modules()}
+        self.kinds = {name: type(module).__name__ for module, name in self.names.items()}
+        self.is_building = False
+        self._sort_out()
+
+    def label(self, size: int) -> Block:
+        if self.is_building:
+            return Block(size, ACTIVATIONS, line=self.line, existing=True)
+        module = self._modules[-1] if self._modules else None
+        if not in_backward():
+            return (
+                Block(size, TEMPORARIES) if self.is_updating else Block(size, ACTIVATIONS, module, self.line)
+            )
+        if torch.is_grad_enabled():
+            return Block(size, RECOMPUTED, module, self.line)
+        place = bisect_right(self._numbers, node_number(node)) if (node := running_node()) else 0
+        return Block(size, TEMPORARIES, *(self._origins[place - 1] if place else (None, None)))
+
+    def before_operation(self, function: Any, name: str, args: Any, kwargs: Any) -> None:
+        if name == "__get__":
+            return
+        self.line = running_line() or self.line
+        if args and (
+            self.is_building or name.endswith(("_", "detach"))
+        ):  # finds weights beside the model's, as an average
+            self._note_weights(args[0] if isinstance(args[0], list) else args[:1])
+        if not self.is_building:
+            self._numbers.append(next_node_number())
+            self._origins.append((self._modules[-1] if self._modules else None, self.line))
+
+    def before_module(self, module: nn.Module, args: Any) -> None:
+        self._modules.append(self.names.get(module, type(module).__name__))
+        if module not in self.names:  # such as a teacher
+            self.kinds[type(module).__name__] = type(module).__name__
+            self._note_weights(module.parameters(recurse=False))
+        if not in_backward():
+            self._enter("forward")
+
+    def after_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        del self._modules[-1:]
+
+    def before_backward(self, backward: Backward) -> None:
+        self._enter("backward")
+
+    def after_backward(self, backward: Backward, error: BaseException | None) -> None:
+        if not backward.nested:
+            self.card.settle()
+            self._sort_out()
+
+    def before_update(self, optimizer: Optimizer, stretch: Stretch | None) -> None:
+        self.is_updating = True
+        self._enter("optimizer")
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self.is_updating = False
+        for module, name in self.names.items():
+            self._assign([optimizer.state.get(p) for p in module.parameters(False)], OPTIMIZER_STATE, name)
+
+    def phases(self) -> list[Phase]:
+        ends = [start for _, start in self._phases[1:]] + [self.card.clock]
+        return [Phase(name, start, end) for (name, start), end in zip(self._phases, ends, strict=False)]
+
+    def _enter(self, phase: str) -> None:
+        if not self.is_building and (not self._phases or self._phases[-1][0] != phase):
+            self._phases.append((phase, self.card.clock))
+
+    def _note_weights(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, nn.Parameter) and (block := self.card.block_of(value)):
+                block.category = PARAMETERS
+
+    def _sort_out(self) -> None:
+        for module, name in self.names.items():
+            parameters = list(module.parameters(recurse=False))
+            self._assign([*parameters, *module.buffers(recurse=False)], PARAMETERS, name)
+            self._assign([parameter.grad for parameter in parameters], GRADIENTS, name)
+
+    def _assign(self, values: list[Any], category: str, module: str) -> None:
+        for tensor in tensors_in(values):
+            if block := self.card.block_of(tensor):
+                block.category, block.module = category, module

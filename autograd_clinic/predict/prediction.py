@@ -1,0 +1,100 @@
+"""`predict_memory` and its result."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._text import size_text
+from .._torch.pretend import Machine
+from ..memory.trace import Change, Measurement, Phase, Trace
+from .gpus import Gpu, find_gpu
+from .run import CONTRACT, Built, Run
+
+
+@dataclass(frozen=True, repr=False)
+class Prediction:
+    """Sizes are bytes, as `torch.cuda` would report them. With `lower_bound`, the truth may be higher."""
+
+    gpu: Gpu
+    allocated_peak: int
+    reserved_peak: int
+    fits: bool
+    lower_bound: bool
+    assumptions: list[str]
+    trace: Trace
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as one HTML page, or as JSON, by the name's ending."""
+        from ..render.prediction import save_prediction
+
+        save_prediction(self, path)
+
+    def __repr__(self) -> str:
+        from ..render.prediction import prediction_text
+
+        return prediction_text(self)
+
+    def _ipython_display_(self, **_: Any) -> None:
+        from ..render.prediction import show_prediction
+
+        show_prediction(self)
+
+
+def predict_memory(
+    build: Callable[[], Built],
+    gpu: str | Gpu = "T4",
+    steps: int = 2,
+    torch_version: str | None = None,
+    system: str = "linux",
+) -> Prediction:
+    """Predict the GPU memory of training, on any machine.
+
+        def build():
+            model = MyModel().to("cuda")
+            x = torch.randn(32, 1024, device="cuda")
+            return model, lambda: model(x).square().mean(), torch.optim.AdamW(model.parameters())
+
+        print(predict_memory(build, gpu="T4"))
+
+    `build` is given no real memory. Each of `steps` steps is `zero_grad()`, `step().backward()` and
+    `optimizer.step()`. The second is the first to hold the optimizer's state throughout.
+    """
+    card = find_gpu(gpu)
+    if not callable(build) or isinstance(build, nn.Module):
+        raise TypeError(f"{CONTRACT}. Pass that function, without calling it.")
+    if type(steps) is not int or steps < 1:
+        raise ValueError(f"steps must be 1 or more, not {steps!r}.")
+    if (release := re.match(r"(\d+)\.(\d+)", str(torch_version or torch.__version__))) is None:
+        raise ValueError(f'torch_version is text such as "2.13", not {torch_version!r}.')
+    if str(system).lower() not in ("linux", "windows"):
+        raise ValueError(f'system is "linux" or "windows", not {system!r}.')
+    machine = Machine(card.capability, (int(release[1]), int(release[2])), system.lower() == "windows")
+    run = Run(card.usable, machine)
+    run.train(build, steps)
+    return _result(run, card)
+
+
+def _result(run: Run, gpu: Gpu) -> Prediction:
+    allocator, state, trace = run.card.allocator, run.state, Trace()
+    unit, scale = ("GiB", 2**30) if run.card.clock > 2**32 else ("MiB", 2**20)
+    trace._measurement = Measurement(
+        torch.device("cuda", 0),
+        run.card.clock / scale,
+        [Change(time / scale, size, block) for time, size, block in run.card.changes],
+        [Phase(name, start / scale, end / scale) for name, start, end in run.labels.phases()],
+        kinds=run.labels.kinds,
+        source=f"predicted for the {gpu.name}{', a lower bound' if state.is_lower_bound else ''}",
+        counts=f"progress ({unit} allocated so far)",
+    )
+    assumptions = [
+        *state.assumptions,
+        f"CUDA itself takes {size_text(gpu.context)} of the card's {size_text(gpu.memory)}, and nothing else "
+        "runs on it. The process is new, and the allocator has its default settings.",
+    ]
+    peaks, fits = (allocator.allocated_peak, allocator.reserved_peak), not allocator.has_overflowed
+    return Prediction(gpu, *peaks, fits, state.is_lower_bound, assumptions, trace)

@@ -1,0 +1,85 @@
+"""A prediction as text, as a picture and as a file. Each says that it is one, and for which card."""
+
+from dataclasses import asdict
+
+from .._text import size_text, table_text
+from ..predict import Prediction
+from . import files, markup
+from .display import TextAndHtml, show
+from .text import trace_rows, wrap
+
+_TIGHT = 0.9  # of the card. Reserved memory has been predicted up to 7% too low.
+
+
+def figure(prediction: Prediction, size: int) -> str:
+    return f"at least {size_text(size)}" if prediction.lower_bound else size_text(size)
+
+
+def verdict(prediction: Prediction) -> str:
+    if not prediction.fits:
+        return "does not fit"
+    return "may fit" if prediction.lower_bound else "fits"
+
+
+def prediction_headline(prediction: Prediction) -> str:
+    allocated, reserved = (
+        figure(prediction, size) for size in (prediction.allocated_peak, prediction.reserved_peak)
+    )
+    remark = " These figures are a lower bound." if prediction.lower_bound else ""
+    if not prediction.fits and prediction.allocated_peak <= prediction.gpu.usable:
+        remark += " The tensors alone would fit, but the segments that hold them do not (fragmentation)."
+    elif prediction.fits and prediction.reserved_peak > _TIGHT * prediction.gpu.usable:
+        remark += " That leaves under a tenth spare, so a real run may still fail."
+    return (
+        f"Prediction for the {prediction.gpu.name}: it {verdict(prediction)}. The peak is {allocated} "
+        f"allocated and {reserved} reserved, and the card has {size_text(prediction.gpu.usable)} for "
+        f"PyTorch.{remark}"
+    )
+
+
+def prediction_text(prediction: Prediction) -> str:
+    split = ", ".join(
+        f"{name} {size_text(size)}" for name, size in prediction.trace.breakdown.items() if size
+    )
+    parts = wrap(prediction_headline(prediction)), wrap(split), table_text(trace_rows(prediction.trace))
+    return "\n\n".join([*parts, wrap(_assumed(prediction))])
+
+
+def _assumed(prediction: Prediction) -> str:
+    return f"Assumed: {' '.join(prediction.assumptions)}"
+
+
+def _html(prediction: Prediction) -> str:
+    tone: markup.Tone = "bad" if not prediction.fits else "caution" if prediction.lower_bound else "good"
+    heading, _, rest = prediction_headline(prediction).partition(". The peak")
+    return (
+        markup.box(heading, f"The peak{rest}", tone=tone)
+        + markup.table(trace_rows(prediction.trace))
+        + f'<div style="max-width:840px;font-size:90%">{markup.prose(_assumed(prediction))}</div>'
+    )
+
+
+def show_prediction(prediction: Prediction) -> None:
+    from .memory import plot_memory
+
+    show(plot_memory(prediction))
+    show(TextAndHtml(prediction_text(prediction), _html(prediction)))
+
+
+def save_prediction(prediction: Prediction, path: files.Name) -> None:
+    def data() -> dict[str, object]:
+        names = "allocated_peak", "reserved_peak", "fits", "lower_bound", "assumptions"
+        figures = {name: getattr(prediction, name) for name in names}
+        return {
+            "version": files.VERSION,
+            "gpu": asdict(prediction.gpu),
+            **figures,
+            "trace": files.trace_data(prediction.trace),
+        }
+
+    def page() -> str:
+        from .memory import plot_memory
+
+        return files.page("Predicted memory", plot_memory(prediction).html() + _html(prediction))
+
+    files.save(path, data, page)

@@ -1,0 +1,180 @@
+"""Hugging Face models, PEFT, and the command `predict`."""
+
+import json
+import re
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from autograd_clinic import predict_memory
+from autograd_clinic._text import size_text
+from autograd_clinic.cli import main
+from autograd_clinic.predict.language_models import OPTIMIZERS, PRECISIONS, Recipe, make_config
+
+pytestmark = pytest.mark.slow
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
+LLAMA = {"model_type": "llama", **SIZES}
+
+
+def recipe(settings=LLAMA, **changes):
+    return replace(Recipe(make_config(settings), 2, 512, "fp16-mixed"), **changes)
+
+
+def peak(one, **options):
+    return predict_memory(one.build, **options).allocated_peak
+
+
+@pytest.fixture
+def predict(tmp_path, capsys):
+    def run(settings, *options, model=tmp_path):
+        (tmp_path / "config.json").write_bytes(
+            settings if type(settings) is bytes else json.dumps(settings).encode()
+        )
+        status = main(["predict", str(model), "--gpu", "T4", *options])
+        return status or 0, " ".join("".join(capsys.readouterr()).split())
+
+    return run
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp16-mixed"])
+def test_our_adapters_need_what_pefts_need(precision):
+    import peft
+
+    def with_peft():
+        model, _, _ = recipe(precision=precision).build()
+        names = ["q_proj", "k_proj", "v_proj", "o_proj"]
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=names, task_type="CAUSAL_LM"))
+        ids = torch.ones(2, 512, dtype=torch.long).to(model.device)
+
+        def step():
+            with torch.autocast("cuda", enabled="mixed" in precision):
+                return model(input_ids=ids, labels=ids).loss
+
+        return model, step, torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+
+    theirs = predict_memory(with_peft)
+    assert theirs.allocated_peak == pytest.approx(peak(recipe(precision=precision, lora_rank=8)), rel=0.01)
+    assert not theirs.lower_bound
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"model_type": kind, **SIZES} for kind in ("bert", "modernbert", "gpt_neox", "falcon", "opt")),
+        *({"model_type": kind, **SIZES, "num_key_value_heads": 2} for kind in ("mistral", "gemma2", "qwen3")),
+        {"model_type": "gpt2", "n_layer": 2},
+        {"model_type": "t5", "num_layers": 2, "decoder_start_token_id": 0},
+        {"model_type": "bart", "encoder_layers": 2, "decoder_layers": 2},
+    ],
+    ids=lambda settings: settings["model_type"],
+)
+def test_families_of_models(settings):
+    plain = recipe(settings, batch=8, optimizer="sgd")
+    whole, lean = (predict_memory(one.build, steps=1) for one in (plain, replace(plain, checkpointing=True)))
+    assert lean.allocated_peak < whole.allocated_peak and not whole.lower_bound
+    assert not any("does not have" in text for text in whole.assumptions)
+
+
+def test_experts_run_in_any_precision_and_give_a_lower_bound():
+    experts = {"model_type": "mixtral", **SIZES, "num_key_value_heads": 2}
+    full, half = (predict_memory(recipe(experts, precision=name).build) for name in ("fp32", "bf16"))
+    assert full.lower_bound and full.allocated_peak > half.allocated_peak
+
+
+def test_a_padding_mask_rules_out_flash_attention_and_a_full_one_does_not():
+    def build(length):
+        model, _, _ = recipe(precision="bf16").build()
+        ids, mask = torch.ones(2, 64, dtype=torch.long).cuda(), (torch.arange(64) < length).expand(2, 64)
+        return model, lambda: model(ids, attention_mask=mask.long().cuda(), labels=ids).loss, None
+
+    full, padded = (predict_memory(partial(build, length), "L4").assumptions[0] for length in (64, 50))
+    assert "flash" in full and "memory-efficient" in padded
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"accumulates": True},
+        {"accumulates": True, "lora_rank": 16, "checkpointing": True, "precision": "fp16"},
+        {"batch": 1, "tokens": 16, "precision": "fp32"},
+        {"optimizer": "adamw-fused", "checkpointing": True},
+    ],
+)
+def test_skipping_ahead_gives_the_peak_of_whole_steps(changes):
+    whole = recipe(**changes)
+    assert peak(replace(whole, skips_ahead=True), steps=1) == pytest.approx(peak(whole, steps=3), rel=0.01)
+
+
+def test_each_figure_of_the_command_is_a_prediction(predict):
+    status, text = predict(LLAMA, "--batch", "2")
+    assert status == 0 and f"Prediction for the T4: it fits. The peak is {size_text(peak(recipe()))}" in text
+    assert f"--checkpointing {size_text(peak(recipe(checkpointing=True)))}" in text
+    assert f"--lora-rank 16 {size_text(peak(recipe(lora_rank=16)))}" in text
+    largest = int(re.search(r"Largest batch, predicted: (\d+)", text)[1])
+    assert [predict_memory(recipe(batch=n).build).fits for n in (largest, largest + 1)] == [True, False]
+
+
+def test_the_command_offers_every_precision_and_optimizer(capsys):
+    with pytest.raises(SystemExit):
+        main(["predict", "--help"])
+    text = capsys.readouterr().out
+    assert all("{" + ",".join(names) + "}" in text for names in (PRECISIONS, OPTIMIZERS))
+
+
+def test_no_remote_code_runs(predict, tmp_path):
+    (tmp_path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    code = {"auto_map": {"AutoConfig": "theirs.C", "AutoModelForCausalLM": "theirs.M"}}
+    status, text = predict(LLAMA | code | {"attn_implementation": "someone/kernel"}, "--tokens", "400000")
+    assert status == 0 and "not even 1 fits" in text and "made for 2,048 tokens" in text
+    assert "remote code is never run" in predict({"model_type": "theirs"} | code)[1]
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "words"),
+    [
+        (b"{", [], "is no JSON"),
+        (b"[" * 10**5, [], "is no JSON"),
+        ([], [], "JSON object"),
+        ({"peft_type": "LORA"}, [], "name its base model"),
+        ({"model_type": "resnet"}, [], "no language model"),
+        (LLAMA | {"quantization_config": {"bits": 4}}, [], "Quantised"),
+        (LLAMA | {"num_hidden_layers": 10**9}, [], "number of layers"),
+        (LLAMA | {"hidden_size": "wide"}, [], "hidden_size"),
+        ({"model_type": "bert", **SIZES}, ["--tokens", "513"], "512 tokens"),
+        (LLAMA, ["--batch", "0"], "--batch must be"),
+        (LLAMA, ["--gpu", "T5"], "Choose from"),
+    ],
+    ids=range(11),
+)
+def test_bad_input(predict, settings, options, words):
+    status, text = predict(settings, *options)
+    assert status and words in text and "Traceback" not in text
+
+
+@pytest.mark.parametrize(("model", "words"), [("./missing", "no file or folder"), ("no/model", "be fetched")])
+def test_a_model_that_is_not_there(predict, model, words):
+    status, text = predict(LLAMA, model=model)
+    assert status and words in text
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("GPT-2", 124_439_808),
+        ("Qwen2.5-0.5B", 494_032_768),
+        ("Qwen2.5-1.5B", 1_543_714_304),
+        ("Llama-2-7B", 6_738_415_616),
+    ],
+)
+def test_the_lessons_models_have_their_published_sizes(name, count):
+    from transformers import AutoModelForCausalLM
+
+    from helpers import kit
+
+    with torch.device("meta"):
+        assert AutoModelForCausalLM.from_config(kit.model_config(name)).num_parameters() == count
+        assert sum(weight.numel() for weight in kit.resnet50().parameters()) == 25_557_032

@@ -1,0 +1,61 @@
+"""Predictions against peaks that others measured on real GPUs. Each case names its `SOURCE`."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from autograd_clinic import predict_memory
+
+pytestmark = pytest.mark.slow
+CASES = sorted((Path(__file__).parent / "cases").glob("*.py"))
+CONVOLUTIONAL = ("convnet", "resnet")
+ONE_CONVOLUTION = ("vit",)  # it cuts the image into patches
+
+
+@pytest.mark.parametrize("file", CASES, ids=lambda file: file.stem)
+def test_a_published_measurement(file):
+    case = runpy.run_path(str(file))
+    prediction = predict_memory(case["build"], **case["ARGUMENTS"])
+    assert prediction.lower_bound == file.stem.startswith(CONVOLUTIONAL + ONE_CONVOLUTION)
+    assert prediction.fits and prediction.trace.total_peak == prediction.allocated_peak
+    pairs = [
+        (prediction.allocated_peak, case["MEASURED_ALLOCATED"], 0.02),
+        (prediction.reserved_peak, case["MEASURED_RESERVED"], 0.08),
+    ]
+    for predicted, measured, tolerance in (pair for pair in pairs if pair[1]):
+        if file.stem.startswith(CONVOLUTIONAL):
+            assert measured / 2 < predicted <= measured
+        else:
+            assert predicted == pytest.approx(measured, rel=tolerance)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [None, "float16"])
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_real_run_on_this_gpu(dtype, checkpoints):
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    from autograd_clinic.predict.verify import compare_with_gpu
+
+    def build():
+        config = LlamaConfig(
+            hidden_size=512,
+            intermediate_size=2048,
+            num_hidden_layers=4,
+            num_attention_heads=8,
+            use_cache=False,
+        )
+        model = AutoModelForCausalLM.from_config(config).to("cuda").train()
+        ids = torch.randint(1000, (4, 512), device="cuda")
+        if checkpoints:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+
+        def step():
+            with torch.autocast("cuda", torch.float16, enabled=dtype is not None):
+                return model(input_ids=ids, labels=ids).loss
+
+        return model, step, torch.optim.AdamW(model.parameters())
+
+    assert abs(compare_with_gpu(build).error) <= 0.02
