@@ -12,6 +12,7 @@ NAMES = [
     "check",
     "watch",
     "fit",
+    "prediction",
     "data",
     "ranks",
     "panels",

@@ -16,6 +16,7 @@ PANELS = {
     "gradnorm_panel": 0.15,
     "accumulation_panel": 0.15,
     "bert_panel": 0.15,
+    "prediction_panel": 3,
 }
 
 

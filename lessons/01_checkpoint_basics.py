@@ -53,7 +53,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torchviz import make_dot
 
-from helpers import audit, draw_graph, kit, load_cifar10, track_memory
+from helpers import audit, draw_graph, kit, load_cifar10, predict_memory, track_memory
 from helpers.kit import MiB, gradients, has_gradient, same_gradients
 
 device = kit.prepare()
@@ -525,6 +525,22 @@ def lean_forward(model, images):
 
 
 kit.check_lean_forward(lean_forward)
+
+# %% [markdown]
+# ### At real size
+#
+# Here is a ResNet-50, as in the thread, with 64 images of 224 x 224 pixels on a GPU. This is a **prediction** (lesson 7),
+# and a lower bound: convolutions take some workspace besides.
+
+
+# %%
+def resnet_step(segments):
+    net, images = kit.resnet50().to("cuda"), torch.randn(64, 3, 224, 224, device="cuda")
+    return net, lambda: checkpoint_sequential(net, segments, images, use_reentrant=False).mean(), None
+
+
+ways = {"plain": lambda: resnet_step(1), "each block checkpointed": lambda: resnet_step(18)}
+kit.plot_memory({name: predict_memory(way, "T4", 1) for name, way in ways.items()}, "What would a GPU save?")
 
 # %% [markdown]
 # ## 4. Frozen stages

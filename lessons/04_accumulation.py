@@ -54,7 +54,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from helpers import accumulate, compare, draw_graph, kit, load_cifar10, track_memory
+from helpers import accumulate, compare, draw_graph, kit, load_cifar10, predict_memory, track_memory
 from helpers.kit import MiB, gradient_error, gradients, same_gradients
 
 FULL_RUN = False  # for the thread's two whole epochs, set True and Run All (several minutes)
@@ -256,6 +256,28 @@ for count in (1, 4, 8, 16, 32):
 
 charts = {"peak memory (MiB)": peaks}
 kit.plot_curves("How does memory grow with the batch?", charts, x="images in an update", from_zero=True)
+
+# %% [markdown]
+# And at the thread's own size, 101 micro-batches of 4 images, on a GPU? This is a **prediction** (lesson 7), and a lower
+# bound: convolutions take some workspace besides. The grey floor is the workspace for matrix products.
+
+
+# %%
+def on_a_gpu(concatenates):
+    net, parts = kit.LeNet().to("cuda"), torch.randn(101, 4, 3, 32, 32, device="cuda")
+
+    def step():
+        if concatenates:
+            return torch.cat([net(part) for part in parts]).logsumexp(1).mean()
+        for part in parts[:-1]:
+            (net(part).logsumexp(1).mean() / 101).backward()
+        return net(parts[-1]).logsumexp(1).mean() / 101
+
+    return net, step, None
+
+
+ways = {"concatenated": lambda: on_a_gpu(True), "backward on each": lambda: on_a_gpu(False)}
+kit.plot_memory({name: predict_memory(way, "T4", 1) for name, way in ways.items()}, "What would a GPU save?")
 
 # %% [markdown]
 # ### Play

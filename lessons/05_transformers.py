@@ -51,8 +51,9 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForSequenceClassification
 
-from helpers import audit, draw_graph, kit, track_memory
+from helpers import audit, draw_graph, kit, predict_memory, track_memory
 from helpers.kit import MiB, gradients, has_gradient, same_gradients
 
 device = kit.prepare()
@@ -380,6 +381,22 @@ kit.plot_memory(traces, "Where should BERT's checkpoints go?")
 #
 # (With the pretrained model, parameters and their gradients dwarf the activations of our small batch, so the peak does not
 # move. Activations grow with the batch; those two do not.)
+
+# %% [markdown]
+# Here is BERT-base at its real size, with 32 texts of 512 tokens on a GPU. This is a **prediction** (lesson 7).
+
+
+# %%
+def real_bert(checkpointed):
+    model = AutoModelForSequenceClassification.from_config(kit.model_config("BERT-base")).to("cuda").train()
+    texts = torch.randint(1000, (32, 512), device="cuda")
+    if checkpointed:
+        checkpoint_layers(model)
+    return model, lambda: model(texts).logits.mean(), torch.optim.AdamW(model.parameters())
+
+
+ways = {"plain": lambda: real_bert(False), "each layer checkpointed": lambda: real_bert(True)}
+kit.plot_memory({name: predict_memory(way, "T4") for name, way in ways.items()}, "What would a GPU save?")
 
 # %% [markdown]
 # The thread's author reported the same speed-up and the same harm from the library's own option. With today's

@@ -56,7 +56,7 @@ def test_this_machine_passes_from_a_folder_with_files_in_the_way(folder, tmp_pat
     found = statuses(done.stdout)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     assert list(found) == list(checks.all_checks())
-    assert {found[name] for name in ("probe", "graphs", "charts", "ranks", "data")} == {"ok"}
+    assert {found[name] for name in ("probe", "prediction", "graphs", "charts", "ranks", "data")} == {"ok"}
 
 
 @pytest.mark.slow

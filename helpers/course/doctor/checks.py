@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 NEWEST_TORCH = (2, 16)  # the newest release that the tests have run on
 _OLDEST_TRANSFORMERS = (5, 15)  # the lower bound in pyproject.toml
 _RANKS_SECONDS = 50  # less than the supervisor waits, so that the ranks' own error is the one shown
+_PREDICTION_ERROR = 0.02  # what the published measurements are held to
 GiB = 2**30
 LESSON_MEMORY = 3 * GiB
 
@@ -132,6 +133,32 @@ def probe() -> Result:
     return Result("ok", f"a peak of {seen:,} bytes, as {witness} say")
 
 
+def prediction() -> Result:
+    """On a GPU it is compared with a real run."""
+    import torch
+
+    from autograd_clinic.predict import predict_memory
+    from autograd_clinic.predict.run import Built
+    from autograd_clinic.predict.verify import compare_with_gpu
+
+    def build() -> Built:
+        model = torch.nn.Sequential(torch.nn.Linear(1024, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 1024))
+        model, batch = model.to("cuda"), torch.ones(4096, 1024, device="cuda")
+        return model, lambda: model(batch).square().mean(), torch.optim.AdamW(model.parameters())
+
+    if not torch.cuda.is_available():
+        return Result(
+            "ok", f"{predict_memory(build).allocated_peak:,} bytes for a T4; no GPU to compare with"
+        )
+    found = compare_with_gpu(build)
+    text = f"{found.prediction.allocated_peak:,} bytes; measured {found.measured:,} ({found.error:+.1%})"
+    if abs(found.error) > _PREDICTION_ERROR:
+        return Result(
+            "note", text, "Allow for that error in lesson 7. Unset PYTORCH_ALLOC_CONF if it is set."
+        )
+    return Result("ok", text)
+
+
 def graphs() -> Result:
     from xml.etree import ElementTree
 
@@ -214,7 +241,7 @@ def data() -> Result:
 
 def transformers() -> Result:
     if not find_spec("transformers"):
-        return Result("note", "not installed; lessons 5 and 6 need it", _pip("transformers accelerate"))
+        return Result("note", "not installed; lessons 5 to 7 need it", _pip("transformers accelerate"))
     import torch
     from transformers import BertConfig, BertModel, __version__
 
@@ -244,6 +271,7 @@ def all_checks() -> dict[str, Check]:
             device, f"To leave a faulty GPU out, set CUDA_VISIBLE_DEVICES=-1. Or: {_reinstall('torch')}"
         ),
         "probe": Check(probe, _PROBE),
+        "prediction": Check(prediction, _PROBE),
         "graphs": Check(graphs, _reinstall("pygraphviz")),
         "charts": Check(charts, _reinstall("matplotlib")),
         "widgets": Check(widgets, _reinstall("ipywidgets")),

@@ -1,0 +1,26 @@
+"""Names from lesson 07, and the real-size models that other lessons predict."""
+
+from autograd_clinic.memory.allocator import CachingAllocator
+from autograd_clinic.predict.language_models import add_adapters
+from autograd_clinic.predict.verify import compare_with_gpu
+
+from ..charts.segments import plot_segments
+from ..exercises.prediction import check_can_allocate, check_chunked_loss, check_fixed_bytes
+from ..models.real_size import model_config, resnet50
+from ..panels.prediction import prediction_panel
+
+GiB = 2**30
+
+__all__ = [
+    "CachingAllocator",
+    "GiB",
+    "add_adapters",
+    "check_can_allocate",
+    "check_chunked_loss",
+    "check_fixed_bytes",
+    "compare_with_gpu",
+    "model_config",
+    "plot_segments",
+    "prediction_panel",
+    "resnet50",
+]

@@ -1,0 +1,70 @@
+"""Lesson 07's panel."""
+
+from functools import lru_cache
+from typing import Any
+
+from autograd_clinic._text import size_text
+from autograd_clinic.predict import predict_memory
+from autograd_clinic.predict.gpus import find_gpu
+from autograd_clinic.predict.language_models import Recipe
+from autograd_clinic.render import markup
+from autograd_clinic.render.memory import memory_chart
+from autograd_clinic.render.prediction import prediction_headline
+from autograd_clinic.render.svg import draw_svg
+
+from ..models.real_size import model_config
+from .controls import Choice, Control, Slider, Toggle
+from .panel import Panel
+from .view import View
+
+_MODELS, _CARDS = ("Qwen2.5-0.5B", "Qwen2.5-1.5B", "Llama-2-7B"), ("T4", "RTX 4090", "A100 80GB")
+_ROWS: dict[str, list[Control]] = {
+    "Model": [Choice("model", {name: name for name in _MODELS}, _MODELS[1])],
+    "Card": [Choice("card", {name: name for name in _CARDS}, _CARDS[0])],
+    "Batch, and tokens": [
+        Slider("batch", (1, 2, 4, 8, 16), 2),
+        Slider("tokens", (256, 512, 1024, 2048, 4096), 1024),
+    ],
+    "Precision": [
+        Choice("precision", {"float32": "fp32", "autocast": "mixed", "16-bit weights": "half"}, "half")
+    ],
+    "Optimizer": [
+        Choice("optimizer", {"AdamW": "adamw", "fused AdamW": "adamw-fused", "SGD": "sgd"}, "adamw")
+    ],
+    "Remedies": [
+        Toggle("checkpointing", "checkpoints"),
+        Toggle("adapters", "frozen, with adapters", True),
+        Toggle("accumulates", "micro-batches of 1"),
+    ],
+}
+
+
+@lru_cache(maxsize=256)
+def _view(
+    model: str, card: str, batch: int, precision: str, adapters: bool, accumulates: bool, **more: Any
+) -> View:
+    half = "bf16" if find_gpu(card).capability >= (8, 0) else "fp16"
+    precision = {"fp32": "fp32", "mixed": f"{half}-mixed", "half": half}[precision]
+    accumulates = accumulates and batch > 1
+    recipe = Recipe(
+        model_config(model),
+        batch=1 if accumulates else batch,
+        precision=precision,
+        lora_rank=16 if adapters else 0,
+        accumulates=accumulates,
+        skips_ahead=True,
+        **more,
+    )
+    prediction = predict_memory(recipe.build, card, steps=1)
+    shares = [(name, size_text(size)) for name, size in prediction.trace.breakdown.items() if size]
+    attention = " ".join(text for text in prediction.assumptions if text.startswith("Attention"))
+    table = markup.table([("at the peak", "predicted"), *shares]) + markup.prose(
+        f"Precision: {precision}. {attention}"
+    )
+    chart = draw_svg(memory_chart(prediction, "Does it fit?"))
+    return View(prediction_headline(prediction), "good" if prediction.fits else "bad", [table, chart])
+
+
+def prediction_panel() -> Panel:
+    """A step from the middle of a language model's training, predicted again whenever a setting changes."""
+    return Panel("Will it fit? A prediction for your settings", _ROWS, _view)
