@@ -39,7 +39,7 @@ def find_copy(root: Path) -> list[Path] | None:
     for layout in (BINARY, PYTHON, PARQUET, *ARCHIVES):  # quickest to read first
         for folder in folders:
             present = [folder / name for name in layout if os.path.lexists(folder / name)]
-            if not present or (layout is PARQUET and _another_data_set(present[0], root)):
+            if not present or (layout is PARQUET and another_data_set(present[0], root)):
                 continue
             if len(present) == len(layout):
                 return present
@@ -62,7 +62,7 @@ def _folders(folder: Path, depth: int = 0) -> Iterator[Path]:
         yield from (folder / name for name in _LAYOUT_FOLDERS if os.path.isdir(folder / name))
 
 
-def _another_data_set(file: Path, root: Path) -> bool:
+def another_data_set(file: Path, root: Path) -> bool:
     """Many data sets share the parquet names, so in a folder such as `root/mnist` the columns decide."""
     first, *rest = file.relative_to(root).parts
     if not rest or _CIFAR_FOLDER.search(first):

@@ -36,6 +36,10 @@ def place_of(files: list[Path]) -> Path:
     return files[0] if len(files) == 1 else files[0].parent
 
 
+def decoded_folder() -> Path:
+    return _user_cache() / "decoded"
+
+
 def _checkout_data() -> Path | None:
     """The repository's `data/`, or None when this package is an installed copy."""
     top = Path(__file__).resolve().parents[2]

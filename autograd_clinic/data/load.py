@@ -1,12 +1,14 @@
 """The order of attempts: a copy on disk, then a download, then the stand-in."""
 
+from itertools import chain
 from pathlib import Path
 
 from .dataset import Cifar10
 from .download import download
-from .errors import DataError, DownloadError
+from .errors import DataError, DownloadError, not_downloaded
 from .find import find_copy
 from .folders import Root, download_folder, named_folder, search_folders
+from .look_around import look_around, near_miss
 from .read import read_copy
 from .stand_in import generate
 
@@ -16,7 +18,7 @@ _AHEAD_OF_TIME = "The command `autograd-clinic data` fetches it ahead of time."
 def load_cifar10(root: Root = None) -> Cifar10:
     """Load CIFAR-10 into memory, downloading it if there is no copy on disk.
 
-    `root` is a folder that holds the data or should receive it, or a `.tar.gz` archive. It defaults to
+    `root` is a folder that holds the data or should receive it, or a tar or zip archive. It defaults to
     `CLINIC_DATA`; without either, `./data`, the repository's `data/` and a per-user cache are searched.
 
     When there is no data to be had, a call without `root` returns a generated stand-in, whose `source`
@@ -34,7 +36,8 @@ def load_cifar10(root: Root = None) -> Cifar10:
 
 def find_on_disk(root: Root = None) -> list[Path] | None:
     """The files of the first copy in the places that are searched. Nothing is downloaded."""
-    return next(filter(None, map(find_copy, search_folders(root))), None)
+    folders = search_folders(root)
+    return next(filter(None, chain(map(find_copy, folders), map(look_around, folders))), None)
 
 
 def obtain(root: Root = None) -> list[Path]:
@@ -42,6 +45,11 @@ def obtain(root: Root = None) -> list[Path]:
     if files := find_on_disk(root):
         return files
     folder = download_folder(root)
-    if folder.name.endswith((".tar.gz", ".tgz", ".tar")) and not folder.is_dir():
+    if folder.name.endswith((".tar.gz", ".tgz", ".tar", ".zip")) and not folder.is_dir():
         raise DataError(f"The archive {folder} does not exist. Check the path, or name a folder instead.")
-    return download(folder)
+    try:
+        return download(folder)
+    except DownloadError as error:
+        if miss := next(filter(None, map(near_miss, search_folders(root))), None):
+            raise not_downloaded(folder, miss + error.advice) from error
+        raise

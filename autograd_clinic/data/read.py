@@ -3,22 +3,23 @@
 import gzip
 import io
 import tarfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 import numpy as np
 import torch
 
 from .dataset import CLASSES, Cifar10, Split
+from .decoded import Part, remembered
 from .errors import DataError, damaged
 from .find import BINARY, PARQUET, PYTHON
 from .unpickle import unpickle_batch
 
 PIXELS = 3 * 32 * 32
 FULL_BATCH = 10_000
-
-Part = tuple[np.ndarray, np.ndarray]  # one file's pixels (N x 3,072) and labels (N)
 
 
 def read_copy(files: list[Path]) -> Cifar10:
@@ -35,33 +36,41 @@ def read_copy(files: list[Path]) -> Cifar10:
 
 def _read_file(path: Path) -> Part:
     with _blame(path):
-        return _parse(path.name, path.read_bytes())
+        return _parse(path.name.lower(), path.read_bytes())
 
 
 def _read_archive(path: Path) -> dict[str, Part]:
     """Stream through the archive in memory. Nothing is unpacked to disk."""
-    if path.name in PYTHON + BINARY + PARQUET:
+    if path.name.lower() in PYTHON + BINARY + PARQUET:
         raise DataError(f"{path} is only one file of CIFAR-10. Name the folder that holds it instead.")
     parts = {}
     with _blame(path), path.open("rb") as file:
-        start = file.peek(512)
-        _refuse_placeholder(start)
-        compressed = start.startswith(b"\x1f\x8b")
-        if not compressed and start[257:262] != b"ustar":
-            raise ValueError("it is not a tar archive, plain or gzipped")
-        stream = gzip.GzipFile(fileobj=file) if compressed else file
-        with tarfile.open(fileobj=stream, mode="r:") as archive:
-            for member in archive:
-                name = PurePosixPath(member.name).name
-                if name in PYTHON + BINARY and member.isfile() and (content := archive.extractfile(member)):
-                    with _blame(f"{path} ({name})"):
-                        parts[name] = _parse(name, content.read())
-        while stream.read(2**20):  # gzip compares its checksum only at the very end
-            pass
+        for member, content in _members(file):
+            if (name := PurePosixPath(member).name.lower()) in PYTHON + BINARY:
+                with _blame(f"{path} ({name})"):
+                    parts[name] = _parse(name, content.read())
     layout = max(PYTHON, BINARY, key=lambda names: len(parts.keys() & names))
     if missing := [name for name in layout if name not in parts]:
         raise damaged(path, f"the archive lacks {', '.join(missing)}")
     return {f"{path} ({name})": parts[name] for name in layout}
+
+
+def _members(file: io.BufferedReader) -> Iterator[tuple[str, IO[bytes]]]:
+    _refuse_placeholder(start := file.peek(512))
+    if start.startswith(b"PK") and zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as zipped:
+            yield from ((one.filename, zipped.open(one)) for one in zipped.infolist() if not one.is_dir())
+        return
+    compressed = start.startswith(b"\x1f\x8b")
+    if not compressed and start[257:262] != b"ustar":
+        raise ValueError("it is not a tar archive, plain or gzipped, nor a whole zip")
+    stream = gzip.GzipFile(fileobj=file) if compressed else file
+    with tarfile.open(fileobj=stream, mode="r:") as archive:
+        for member in archive:
+            if member.isfile() and (content := archive.extractfile(member)):
+                yield member.name, content
+    while stream.read(2**20):  # gzip compares its checksum only at the very end
+        pass
 
 
 def _refuse_placeholder(start: bytes) -> None:
@@ -79,7 +88,7 @@ def _parse(name: str, content: bytes) -> Part:
     if name in BINARY:
         pixels, labels = _parse_binary(content)
     elif name in PARQUET:
-        pixels, labels = _parse_parquet(content)
+        pixels, labels = remembered(content, _parse_parquet)
     else:
         pixels, labels = unpickle_batch(content)
     if pixels.dtype != np.uint8 or pixels.shape[1:] != (PIXELS,):
