@@ -3,12 +3,18 @@
     python start.py [JupyterLab options]    open your copies of the notebooks
     python start.py doctor                  check this machine
     python start.py data                    download CIFAR-10 ahead of time
+    python start.py check SCRIPT [ARGS]     diagnose a training script
+    python start.py predict MODEL --gpu T4  predict whether a model's training fits a GPU
+    python start.py export EDITION FOLDER   write an edition of the course
+    python start.py link                    point the Colab badges at your repository
+    python start.py lab FOLDER              open your copies in another folder
     python start.py pack FOLDER             write the course, its wheels and its data, for use with no network
     python start.py test [pytest options]   run the linter, the type checker and the tests
     python start.py test --quick            the same without the slow tests, in under three minutes
     python start.py test --torch VERSION    the same with another PyTorch, such as 2.11 or newest
 
---cpu takes PyTorch's CPU build, which spares Linux users several gigabytes of CUDA libraries.
+--cpu takes PyTorch's CPU build, which spares Linux users several gigabytes of CUDA libraries. Put it
+before `check`, whose options are passed on as they are.
 """
 
 # Old Pythons must get as far as the version check, so this file keeps to the syntax of 3.6.
@@ -32,6 +38,8 @@ SECONDS_TO_STOP = 10  # after Ctrl-C, for a child such as JupyterLab to shut dow
 ROOT = Path(__file__).resolve().parent
 WHEELS = ROOT / "wheels"  # in a packed course: the only place to install from
 COURSE = "lab,transformers"  # the extras that the lessons need; "dev" includes them
+COMMANDS = ("check", "predict", "export", "link", "lab", "doctor", "data")  # those of autograd-clinic
+LONGEST_WINDOWS_PATH = 66  # of a checkout. torch's wheel adds 156 characters, and Windows allows about 250.
 PACKED = ("*.md", "*.toml", "*.txt", "*.yml", "start.py", "data/README.md")
 PACKED_FOLDERS = ("autograd_clinic", "docs", "examples", "helpers", "notebooks")
 
@@ -80,9 +88,9 @@ def has_torch_wheel() -> bool:
     return platform.system() == "Windows" and "AMD64" in sys.version
 
 
-def run(*command: str) -> int:
-    """Run a command in the checkout. After Ctrl-C, give it a moment to tidy up."""
-    process = subprocess.Popen(command, cwd=ROOT)
+def run(*command: str, folder: Path = ROOT) -> int:
+    """Run a command. After Ctrl-C, give it a moment to tidy up."""
+    process = subprocess.Popen(command, cwd=folder)
     try:
         return process.wait()
     except KeyboardInterrupt:
@@ -188,8 +196,19 @@ def offer_cpu_build() -> bool:
         return False
 
 
+def explain_long_path() -> None:
+    """After a failed installation, which the network would otherwise be blamed for."""
+    if platform.system() == "Windows" and len(str(VENV)) - len("/.venv") > LONGEST_WINDOWS_PATH:
+        sys.exit(
+            "\nThe installation failed; pip's message is above. If it says WinError 206, or that a file\n"
+            f"does not exist, then {ROOT} is too long a path for PyTorch's files.\n"
+            "Move the course to a short one, such as C:\\clinic, or turn on long paths in Windows."
+        )
+
+
 def pip(action: str, *arguments: str, advice: str = "", constraints: str = "constraints.txt") -> None:
     if run(PYTHON, "-m", "pip", action, "-c", constraints, *arguments) != 0:
+        explain_long_path()
         sys.exit(
             "\nThe installation failed; pip's message is above. Check the network and the free disk space,\n"
             f"then start again: it carries on where it stopped. {advice}"
@@ -203,6 +222,7 @@ def this_python() -> str:
 def install_from_wheels() -> None:
     command = ["install", "-c", "constraints.txt", "--no-index", "--find-links", "wheels"]
     if run(PYTHON, "-m", "pip", *command, "-e", f".[{COURSE}]") != 0:
+        explain_long_path()
         packed = ", ".join(sorted(note.stem for note in WHEELS.glob("Python *.txt"))) or "an unknown Python"
         sys.exit(
             "\nThe installation from the wheels folder failed; pip's message is above.\n"
@@ -262,7 +282,7 @@ def set_up(extra: str, cpu: bool, torch: str = "") -> None:
 def choose_pack_folder(options: "list[str]") -> Path:
     if len(options) != 1 or options[0].startswith("-"):
         sys.exit("Name one folder, as in: python start.py pack /media/stick/clinic")
-    folder = Path(options[0]).expanduser().resolve()
+    folder = Path(os.path.realpath(os.path.expanduser(options[0])))
     if ROOT in (folder, *folder.parents):
         sys.exit(f"{folder} is inside the course. Name a folder outside it.")
     ours = (folder / "wheels" / "packed-by-start.py.txt").exists()
@@ -309,12 +329,16 @@ def take_torch_version(options: "list[str]") -> "tuple[str, list[str]]":
 
 def test(options: "list[str]") -> int:
     os.environ["CLINIC_OFFLINE"] = "1"
-    if "--quick" in options:
+    checks = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]
+    if "--quick" not in options:
+        others = [name for name in ("linux", "win32", "darwin") if name != sys.platform]
+        checks += [["mypy", "--platform", name, "--cache-dir", f".mypy_cache/{name}"] for name in others]
+    else:
         options = ["-m", "not slow", *(option for option in options if option != "--quick")]
     if not any(option.startswith(("-n", "--numprocesses")) for option in options):
         options = ["-n", "auto", "--maxprocesses", "4", "--dist", "loadfile", *options]
     failed = []
-    for check in (["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], ["pytest", *options]):
+    for check in [*checks, ["pytest", *options]]:
         print(f"\n$ {' '.join(check)}", flush=True)
         if run(PYTHON, "-m", *check) != 0:
             failed.append(" ".join(check))
@@ -326,18 +350,21 @@ def test(options: "list[str]") -> int:
 def clinic(*arguments: str) -> int:
     command = [str(BIN / "autograd-clinic"), *arguments]
     if os.name == "nt":
-        return run(*command)
+        return run(*command, folder=Path.cwd())
     os.execv(command[0], command)  # the command takes over this process, and Ctrl-C with it
 
 
 def main(words: "list[str]") -> int:
-    if "-h" in words or "--help" in words:
+    theirs = words[:0]
+    if next((word for word in words if word != "--cpu"), "") == "check":  # the rest may be a script's options
+        words, theirs = words[: words.index("check") + 1], words[words.index("check") + 1 :]
+    cpu, options = "--cpu" in words, [word for word in words if word != "--cpu"]
+    command = options.pop(0) if options and not options[0].startswith("-") else ""
+    if {"-h", "--help"} & set(options) and command not in ("predict", "export", "link", "lab"):
         print(__doc__)
         return 0
     check_python()
-    cpu, options = "--cpu" in words, [word for word in words if word != "--cpu"]
-    command = options.pop(0) if options and not options[0].startswith("-") else ""
-    if command not in ("", "doctor", "data", "pack", "test"):
+    if command not in ("", "pack", "test", *COMMANDS):
         sys.exit(f"Unknown command {command!r}.\n\n{__doc__}")
     torch, options = take_torch_version(options)
     if torch and command != "test":
@@ -352,7 +379,9 @@ def main(words: "list[str]") -> int:
         return test(options)
     if folder:
         return pack(folder, cpu)
-    return clinic(command, *options) if command else clinic("lab", str(ROOT / "my-notebooks"), *options)
+    if not command:
+        return clinic("lab", str(ROOT / "my-notebooks"), *options)
+    return clinic(command, *options, *theirs)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Lesson 02's training under torchrun, on one machine or many. See docs/torchrun.md.
 
-torchrun --standalone --nproc-per-node=2 examples/train_ddp.py
+torchrun --master-addr=127.0.0.1 --nproc-per-node=2 examples/train_ddp.py
 """
 
 import argparse
@@ -20,6 +20,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from helpers.kit import Tracker, tracker_clip
+
+LAUNCHER = "torchrun --master-addr=127.0.0.1 --nproc-per-node=2"
 
 
 class CheckpointedTracker(Tracker):
@@ -81,7 +83,7 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--save", type=Path, metavar="FILE", help="a new file for the trained state_dict")
     options = parser.parse_args()
     if "LOCAL_RANK" not in os.environ:
-        parser.error("start this script with: torchrun --standalone --nproc-per-node=2 examples/train_ddp.py")
+        parser.error(f"start this script with: {LAUNCHER} {__file__}")
     if options.save and os.environ["RANK"] == "0" and options.save.exists():
         parser.error(f"{options.save} exists already. Give --save a new file name.")
     return options

@@ -31,11 +31,8 @@ jobs:
       run:
         shell: bash
     env:
-      PYTHONUTF8: "1"
       TORCH: ${{ matrix.torch }}
     steps:
-      - name: Keep line endings as committed
-        run: git config --global core.autocrlf false
       - uses: actions/checkout@v5
         with:
           persist-credentials: false

@@ -16,6 +16,7 @@ from typing import NoReturn
 
 import psutil
 
+from .._paths import real_path
 from .._text import list_text
 from ..diagnose.peers import Peers
 from ..diagnose.report import Finding, Report, known_codes
@@ -50,10 +51,10 @@ def _refusal(arguments: argparse.Namespace) -> str | None:
     if not arguments.module and arguments.script[0].endswith(".ipynb"):
         return "that is a notebook. In it, put `with autograd_clinic.watch():` around the training."
     for name in filter(None, [arguments.json, arguments.html]):
-        path = Path(name).expanduser().resolve()
+        path = real_path(name)
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             return f"cannot write {path}. Name a file in a folder that exists."
-        if not arguments.module and path == Path(arguments.script[0]).resolve():
+        if not arguments.module and path == real_path(arguments.script[0]):
             return f"the report would overwrite the script {name}. Give it another name."
     try:
         known_codes(arguments.ignore)
@@ -66,9 +67,7 @@ class _Run:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
         self.out, self.err = sys.stdout, sys.stderr  # the script may replace them
-        self.json, self.html = (
-            name and Path(name).expanduser().resolve() for name in (arguments.json, arguments.html)
-        )
+        self.json, self.html = (name and real_path(name) for name in (arguments.json, arguments.html))
         self.peers, self.process = Peers.of_torchrun(), os.getpid()
         self.watcher = Watcher("check", None, arguments.updates, None, self._reported, self._progress)
         self.is_running, self.shown = False, 0

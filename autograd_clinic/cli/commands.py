@@ -1,6 +1,7 @@
 """The `autograd-clinic` command. It starts quickly: each command imports what it needs when it runs."""
 
 import argparse
+import io
 import sys
 from importlib.util import find_spec
 from typing import Any
@@ -84,7 +85,9 @@ def _data(arguments: argparse.Namespace) -> None:
 
 def _export(arguments: argparse.Namespace) -> int:
     _require("nbconvert" if arguments.edition == "html" else "nbformat")
-    return course.load("course.export").run(arguments.edition, arguments.folder)
+    if arguments.live:
+        _require("transformers")
+    return course.load("course.export").run(arguments.edition, arguments.folder, arguments.live)
 
 
 def _link(arguments: argparse.Namespace) -> None:
@@ -141,6 +144,9 @@ def _parser() -> argparse.ArgumentParser:
         "for Colab; or as pages to read",
     )
     export.add_argument("folder", metavar="FOLDER", help="where to write it")
+    export.add_argument(
+        "--live", action="store_true", help="for html: record the panels, so that they work (takes minutes)"
+    )
     export.set_defaults(run=_export)
 
     link = commands.add_parser(
@@ -149,14 +155,16 @@ def _parser() -> argparse.ArgumentParser:
         description="In a checkout, point the Colab badges and the set-up cells at a GitHub repository. "
         "This rewrites lessons/, notebooks/ and README.md, and can be run again.",
     )
-    link.add_argument("repository", metavar="OWNER/REPO", help="as in the repository's address")
-    link.add_argument("--ref", default="main", help="a branch, a tag or a commit (default: main)")
+    link.add_argument("repository", nargs="?", metavar="OWNER/REPO", help="(default: that of git's remote)")
+    link.add_argument("--ref", help="a branch, a tag or a commit (default: main, or git's current branch)")
     link.set_defaults(run=_link)
     return parser
 
 
 def main(argv: list[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # on Windows a pipe has a legacy code page
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     arguments.rest = rest

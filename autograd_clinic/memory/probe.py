@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from .._interrupts import allow_interrupt, contextmanager
 from .._torch.profiler import Event, Recording, collector_paused, profiler_reserved, record
 from .._torch.tensors import refuse_fake_tensors
+from .._torch.thread_state import self_test
 from ..observe import listening
 from .labels import Labeller
 from .ledger import read_events
@@ -53,6 +55,8 @@ def track_memory(
     chosen = choose_device(model, device)
     trace, recording = Trace(), Recording()
     labeller = Labeller(recording, model, optimizer, _gpus_in_use(chosen), attribute_backward)
+    for gpu in labeller.gpus:
+        _take_workspaces(gpu)
     limit, shortage = OperationLimit(max_operations), None
     with profiler_reserved(), listening(limit, labeller), record(recording):
         labeller.synchronize()
@@ -91,6 +95,13 @@ def track_memory(
             f"track_memory's own recording failed ({failure}). The peaks hold, but categories, modules and "
             "lines are unchecked from then on."
         )
+
+
+def _take_workspaces(gpu: torch.device) -> None:
+    """cuBLAS keeps one for each thread from its first product on. It is neither activation nor gradient."""
+    with self_test("a small matrix product fails"), suppress(torch.OutOfMemoryError):
+        weight = torch.ones(8, 8, device=gpu, requires_grad=True)
+        nn.functional.linear(weight, weight, weight[0]).sum().backward()
 
 
 def _warn(text: str) -> None:

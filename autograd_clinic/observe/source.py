@@ -18,7 +18,8 @@ import torch
 
 _LIBRARY = str(Path(__file__).parents[1]) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep
-_INSTALLED = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+# Homebrew reaches the standard library through a link, so its files have a second path.
+_INSTALLED = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(ast.__file__) + os.sep, "<frozen ")
 _callers_cells: dict[str, int] = {}
 _PARSER = threading.RLock()  # Python 3.11 can raise SystemError when two threads parse at once
 

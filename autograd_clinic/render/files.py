@@ -8,6 +8,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from .._paths import real_path
 from ..diagnose.report import Report
 from ..memory.trace import Trace
 from . import markup
@@ -89,7 +90,7 @@ def json_text(data: object) -> str:
 
 def write(path: Name, text: str) -> None:
     """All of it or nothing, so that an earlier file survives a failure."""
-    target = Path(path).expanduser().resolve()
+    target = real_path(path)
     if not target.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {target.parent}. Make it, or choose another name.")
     draft = target.with_name(f".{target.name}.{os.getpid()}.part")

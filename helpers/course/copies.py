@@ -7,6 +7,8 @@ while it still has that hash, so a lost or damaged record can delay an update bu
 import hashlib
 import json
 import os
+import shutil
+from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 
@@ -106,6 +108,8 @@ def _write(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        with suppress(OSError):  # it is new, or on a stick that has no modes
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -26,17 +26,18 @@ def run() -> list[Path]:
 
 def copy_to(folder: Path) -> None:
     """Put a copy under `folder`, for `start.py pack`. It comes into view only when it is whole."""
-    from autograd_clinic.data.find import ARCHIVES, find_copy
+    from autograd_clinic.data.load import find_on_disk
 
-    if find_copy(folder):
+    if find_on_disk(folder):
         return
     files = run()
-    if len(files) == 1 and (files[0].name,) not in ARCHIVES:
-        raise CommandError(f"{files[0]} would not be found by that name. Call it cifar-10-python.tar.gz.")
     draft = folder / ".cifar-10-copy"
     draft.mkdir(parents=True, exist_ok=True)
     for file in files:
         shutil.copyfile(file, draft / file.name)
+    if not find_on_disk(draft):
+        shutil.rmtree(draft)
+        raise CommandError(f"{files[0]} would not be found by that name. Call it cifar-10-python.tar.gz.")
     draft.replace(folder / "cifar-10")
 
 

@@ -7,12 +7,14 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
+from autograd_clinic._paths import real_path
 from autograd_clinic.cli.errors import CommandError
 from autograd_clinic.course import DEFAULT_FOLDER
 
 from .copies import Status, copy_notebooks, find_notebooks
 
 _REMEDY = "To get the course's version, rename your copy and start again."
+_UNTOUCHED = {Status.COPIED, Status.REFRESHED, Status.CURRENT}
 _NEWS = {
     Status.COPIED: "Copied {}.",
     Status.REFRESHED: "Updated {}, which you had not changed.",
@@ -37,15 +39,15 @@ def run(words: list[str]) -> None:
     for name, status in statuses.items():
         if status in _NEWS:
             print(_NEWS[status].format(name))
-        if status in (Status.COPIED, Status.REFRESHED, Status.CURRENT):
+        if status in _UNTOUCHED:
             _trust(folder / name)
     sys.stdout.flush()
 
     if not _sets(options, "ip"):
         options.append("--ip=127.0.0.1")
-    first = min(statuses)
-    if statuses[first] is Status.COPIED and not _sets(options, "default_url"):
-        options.append(f"--LabApp.default_url=/lab/tree/{quote(first)}")
+    has_not_begun = set(statuses.values()) <= _UNTOUCHED
+    if has_not_begun and not _sets(options, "default_url"):
+        options.append(f"--LabApp.default_url=/lab/tree/{quote(min(statuses))}")
     _prefer_course_settings()
     LabApp.launch_instance([str(folder), *options])
 
@@ -62,7 +64,7 @@ def _split(words: list[str], flags: Container[str]) -> tuple[Path, list[str]]:
         value_is_due = word.startswith("-") and "=" not in word and word.lstrip("-") not in flags
     if len(folders) > 1:
         raise CommandError(f"Expected one folder, but got {folders}. Put quotes around a name with spaces.")
-    return Path(os.path.expanduser(folders[0] if folders else DEFAULT_FOLDER)).resolve(), options
+    return real_path(folders[0] if folders else DEFAULT_FOLDER), options
 
 
 def _sets(options: list[str], setting: str) -> bool:

@@ -31,8 +31,6 @@ class Measured:
         self, model: nn.Module, work: Callable[[], Any], observe: Callable[[], Observations]
     ) -> None:
         self._observe = observe
-        if (device := next(model.parameters()).device).type == "cuda":
-            _allocate_workspaces(device)
         with track_memory(model) as trace:
             self.result = work()
         self.memory = lasting_tensors(trace)
@@ -116,9 +114,3 @@ class Attempt(Measured):
         if result.requires_grad:
             result.backward()
         return result.detach()
-
-
-def _allocate_workspaces(device: torch.device) -> None:
-    """cuBLAS keeps one for each thread from its first product on, which no attempt should be charged for."""
-    weight = torch.ones(8, 8, device=device, requires_grad=True)
-    nn.functional.linear(weight, weight, weight[0]).sum().backward()

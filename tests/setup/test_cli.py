@@ -1,3 +1,4 @@
+import io
 import os
 import sys
 
@@ -44,6 +45,27 @@ def test_the_folder_is_told_from_jupyterlabs_options(launches, tmp_path, words, 
 def test_an_address_chosen_by_the_user_stands(launches, words):
     cli.main(["lab", *words])
     assert "--ip=127.0.0.1" not in launches[0]
+
+
+def test_lesson_one_opens_until_the_learner_has_begun(launches, tmp_path):
+    cli.main(["lab"])
+    cli.main(["lab"])
+    (tmp_path / "my-notebooks" / "01.ipynb").write_text("my answers")
+    cli.main(["lab"])
+    assert ["01.ipynb" in launch[-1] for launch in launches] == [True, True, False]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="symbolic links need a privilege there")
+@pytest.mark.parametrize("words", [["lab"], ["export", "learner"]])
+def test_a_loop_of_links_is_explained(launches, tmp_path, capsys, words):
+    (tmp_path / "loop").symlink_to("loop")
+    assert cli.main([*words, "loop"]) == 1 and "Name a folder" in capsys.readouterr().err
+
+
+def test_a_legacy_code_page_loses_no_message(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp437", write_through=True))
+    assert cli.main(["export", "learner", str(tmp_path / "数据")]) == 0
+    assert b"The learner edition is in" in written.getvalue()
 
 
 def test_two_folders_are_refused(launches, capsys):

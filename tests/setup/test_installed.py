@@ -39,7 +39,7 @@ def python(user, script):
 def user(tmp_path_factory):
     base = tmp_path_factory.mktemp("installed") / "dossier à moi"
     checkout, home = base / "checkout", base / "mon projet é"
-    for package in ("helpers", "autograd_clinic", "notebooks", "lessons"):
+    for package in ("helpers", "autograd_clinic", "notebooks", "lessons", "examples", "docs"):
         shutil.copytree(ROOT / package, checkout / package, ignore=shutil.ignore_patterns("__pycache__"))
     for file in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / file, checkout)
@@ -223,7 +223,9 @@ def test_a_git_url_installs_the_same_files_as_the_wheel(user):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "The course"]):
         subprocess.run([*git, *words], cwd=checkout, check=True)
-    pip_install(f"git+{checkout.as_uri()}", user.base / "from git")
+    # As the manual spells it. Without the host, the pip that comes with Python 3.11 refuses the requirement.
+    address = checkout.as_uri().replace("file://", "file://localhost", 1)
+    pip_install(f"autograd-clinic[lab,transformers] @ git+{address}", user.base / "from git")
 
     def contents(site):
         files = [*site.glob("helpers/**/*.*"), *site.glob("autograd_clinic/**/*.py")]
@@ -231,5 +233,5 @@ def test_a_git_url_installs_the_same_files_as_the_wheel(user):
         return {file.relative_to(site).as_posix(): file.read_bytes().splitlines() for file in kept}
 
     installed = contents(user.base / "from git")
-    assert installed == contents(user.base / "site")
+    assert installed == contents(user.base / "site") and "helpers/examples/train_ddp.py" in installed
     assert {f"helpers/course/notebooks/{name}" for name in NOTEBOOKS} <= set(installed)

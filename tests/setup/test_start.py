@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -168,6 +169,11 @@ def test_test_runs_every_check_offline_and_fails_if_any_does(start, failing):
         ("-m", "ruff", "check", "."),
         ("-m", "ruff", "format", "--check", "."),
         ("-m", "mypy"),
+        *(
+            ("-m", "mypy", "--platform", name, "--cache-dir", f".mypy_cache/{name}")
+            for name in ("linux", "win32", "darwin")
+            if name != sys.platform
+        ),
         ("-m", "pytest", *PARALLEL, "-k", "a or b"),
     ]
     assert os.environ["CLINIC_OFFLINE"] == "1"
@@ -264,6 +270,40 @@ def test_packing_refuses_a_folder_that_it_could_harm(start, tmp_path, folders, m
     with pytest.raises(SystemExit, match=message):
         start.main(["pack", *(str(tmp_path / folder) for folder in folders)])
     assert not start.commands and [path.name for path in tmp_path.iterdir()] == ["checkout"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["check", "--updates", "3", "train.py", "--cpu", "--torch", "new", "-h"],
+        ["predict", "gpt2", "--gpu", "A100 40GB"],
+        ["export", "--help"],
+        ["link"],
+        ["lab", "work"],
+    ],
+)
+def test_every_command_is_passed_on_as_typed(start, words):
+    start.clinic = lambda *arguments: start.commands.append(list(arguments))
+    start.main(["--cpu", *words])
+    assert start.commands[-1] == words and start.CPU_INDEX in start.commands[0]
+
+
+def test_no_command_is_left_out(start, capsys):
+    from autograd_clinic.cli import main
+
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    assert set(re.findall(r"(?m)^    (\w+) ", capsys.readouterr().out)) == set(start.COMMANDS)
+    assert all(f"python start.py {name}" in start.__doc__ for name in start.COMMANDS)
+
+
+@pytest.mark.parametrize(("system", "words"), [("Windows", "too long a path"), ("Linux", "the network")])
+def test_a_long_path_is_named_where_it_matters(start, monkeypatch, system, words):
+    monkeypatch.setattr("platform.system", lambda: system)
+    moved = load(start.ROOT.rename(start.ROOT.with_name("x" * 70)))
+    moved.failing = {"pip"}
+    with pytest.raises(SystemExit, match=words):
+        moved.set_up(COURSE, cpu=False)
 
 
 def test_a_mistyped_command_installs_nothing(start):

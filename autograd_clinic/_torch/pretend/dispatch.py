@@ -81,7 +81,7 @@ class Dispatch(TorchDispatchMode):
             result = self.shapes.run(operator, args, kwargs)
         results, written = flat_tensors([result]), flat_tensors(args[:1]) if traits.writes else []
         made, in_step = results + written, not self.state.is_building
-        if is_known and made and all(is_small(tensor, in_step) for tensor in made):
+        if is_known and made and self.values.are_wanted and all(is_small(tensor, in_step) for tensor in made):
             with suppress(NotImplementedError):  # the CPU has no such kernel
                 self.values.keep(results, self.values.compute(operator, args, kwargs))
         else:

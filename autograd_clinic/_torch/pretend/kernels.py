@@ -133,7 +133,11 @@ def _attention(
         return output[..., :width] if width % _ALIGNMENT else output
     if kernel == "math":
         arguments = query, key, value, mask, dropout, is_causal
-        return aten._scaled_dot_product_attention_math(*arguments, scale=scale, enable_gqa=enable_gqa)[0]
+        state.values.are_wanted = False  # nothing reads the causal mask, which is slow to compute
+        try:
+            return aten._scaled_dot_product_attention_math(*arguments, scale=scale, enable_gqa=enable_gqa)[0]
+        finally:
+            state.values.are_wanted = True
     if mask is not None:  # preprocess_mask
         mask = _padded(mask)[..., : mask.size(-1)] if mask.size(-1) % _ALIGNMENT else mask
         mask = mask.expand(*query.shape[:3], key.size(2))

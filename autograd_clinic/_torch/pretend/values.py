@@ -32,6 +32,7 @@ def is_small(tensor: Tensor, in_step: bool = False) -> bool:
 class Values:
     def __init__(self) -> None:
         self._by_storage = WeakKeyDictionary[UntypedStorage, Tensor]()
+        self.are_wanted = True
 
     def knows(self, tensors: list[Tensor]) -> bool:
         return all(not tensor.is_meta or tensor.untyped_storage() in self._by_storage for tensor in tensors)

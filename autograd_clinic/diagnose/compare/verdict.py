@@ -4,6 +4,7 @@ import inspect
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -317,8 +318,19 @@ class _Comparison:
 
 def _hidden_dtypes(model: nn.Module) -> set[torch.dtype]:
     """A GPU may multiply float32 as TF32, which has the precision of float16. cuDNN does so by default."""
-    if not any(parameter.is_cuda for parameter in model.parameters()):
-        return set()
-    kinds = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.RNNBase
-    cudnn = any(isinstance(module, kinds) for module in model.modules())
-    return {torch.float16} if cudnn or torch.get_float32_matmul_precision() != "highest" else set()
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    has_tf32 = any(torch.cuda.get_device_capability(gpu) >= (8, 0) for gpu in gpus)
+    return {torch.float16} if has_tf32 and allows_tf32(model) else set()
+
+
+def allows_tf32(model: nn.Module) -> bool:
+    """`fp32_precision` reflects the older settings too, while their own getters raise after a mix."""
+    backends: Any = torch.backends
+    convolutions = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+    settings: dict[Any, Any] = {
+        nn.Module: backends.cuda.matmul,
+        convolutions: backends.cudnn.conv,
+        nn.RNNBase: backends.cudnn.rnn,
+    }
+    kinds = tuple(kind for kind, setting in settings.items() if setting.fp32_precision == "tf32")
+    return any(isinstance(module, kinds) for module in model.modules())

@@ -128,6 +128,8 @@ def _be_forked_rank(folder: Path, rank: int) -> NoReturn:
 
 def be_parent() -> NoReturn:
     """Import PyTorch once, then fork fresh ranks for each order. An order for none ends those that run."""
+    if sys.platform == "win32":
+        raise OSError("Windows cannot fork.")
     import torch
 
     torch.compiler.disable()  # imports the compiler, as each rank's first checkpoint or optimizer would

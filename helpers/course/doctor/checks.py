@@ -245,9 +245,11 @@ def transformers() -> Result:
     import torch
     from transformers import BertConfig, BertModel, __version__
 
+    from ...scenarios.bert import enabling_method
+
     sizes = {"vocab_size": 8, "hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1}
     model = BertModel(BertConfig.from_dict(sizes))
-    model.gradient_checkpointing_enable()
+    getattr(model, enabling_method(model))()
     model(torch.ones(1, 4, dtype=torch.long)).pooler_output.sum().backward()
     if tuple(map(int, __version__.split(".")[:2])) < _OLDEST_TRANSFORMERS:
         return Result("note", f"{__version__} is too old for lesson 5", _pip('"transformers>=5.15"'))
@@ -256,6 +258,8 @@ def transformers() -> Result:
     return Result("ok", f"{__version__} trains a tiny BERT with checkpoints")
 
 
+_VISUAL_CPP = "If a DLL failed to load, install Microsoft's Visual C++ Redistributable (x64).\n"
+_FAULTY_GPU = "To leave a faulty GPU out, set CUDA_VISIBLE_DEVICES=-1."
 _DATA = "Run `autograd-clinic data` (in a checkout, `python start.py data`)."
 _PROBE = (
     "Use a torch that docs/contributing.md lists. Unset PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF.\n"
@@ -264,12 +268,11 @@ _PROBE = (
 
 
 def all_checks() -> dict[str, Check]:
+    runtime = _VISUAL_CPP if platform.system() == "Windows" else ""
     return {
         "versions": Check(versions, f"Install the course again. In its folder: {_pip('.')}"),
         "memory": Check(memory, _reinstall("psutil")),
-        "device": Check(
-            device, f"To leave a faulty GPU out, set CUDA_VISIBLE_DEVICES=-1. Or: {_reinstall('torch')}"
-        ),
+        "device": Check(device, f"{runtime}{_FAULTY_GPU} Or: {_reinstall('torch')}"),
         "probe": Check(probe, _PROBE),
         "prediction": Check(prediction, _PROBE),
         "graphs": Check(graphs, _reinstall("pygraphviz")),
