@@ -17,6 +17,7 @@ NAMES = [
     "ranks",
     "panels",
     "notebooks",
+    "live",
 ]
 
 

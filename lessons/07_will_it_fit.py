@@ -233,6 +233,11 @@ kit.check_can_allocate(can_allocate)
 
 
 # %%
+def checkpoint_layers(model):
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
 def whole_loss(model, ids):
     return model(input_ids=ids, labels=ids).loss
 
@@ -243,7 +248,7 @@ def training(autocast=False, checkpoints=False, micro=16, adapters=False, fused=
     if adapters:
         kit.add_adapters(model, rank=16)  # freezes the rest
     if checkpoints:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        checkpoint_layers(model)
     model, ids = model.to("cuda").train(), torch.randint(1000, (micro, 1024), device="cuda")
 
     def loss():
@@ -407,7 +412,7 @@ def published_setting():
     config = kit.model_config("Qwen2.5-1.5B")
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float16, attn_implementation="eager")
     kit.add_adapters(model, rank=32)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    checkpoint_layers(model)
     model, ids, kept = model.to("cuda").train(), torch.randint(1000, (2, 1024), device="cuda"), {}
 
     def step():

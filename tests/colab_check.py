@@ -1,4 +1,4 @@
-"""Runs exported notebooks with Colab's versions of Python and the libraries. See docs/colab.md.
+"""Runs exported notebooks with Colab's versions of Python and the libraries. See docs/editions.md.
 
 Each run gets an empty folder and a fresh environment that sees those libraries, has a stand-in
 `google.colab`, and lacks the course. Pip needs its index. Linux and macOS only.
@@ -85,7 +85,7 @@ def overlay(base, folder):
 
 def linked_notebooks(folder):
     """Link a copy of the checkout, and have git find that copy, and nothing else, at the linked address."""
-    for name in ("helpers", "autograd_clinic", "lessons", "notebooks"):
+    for name in ("helpers", "autograd_clinic", "lessons", "notebooks", "examples", "docs"):
         shutil.copytree(ROOT / name, folder / name)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)

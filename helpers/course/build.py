@@ -25,6 +25,8 @@ from .editions import fold_answers, has_tag
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = sorted((ROOT / "lessons").glob("[0-9]*.py"))
 _KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
+_ASKS_COLAB_FOR_A_GPU = {"accelerator": "GPU", "colab": {"gpuType": "T4"}}
+_METADATA = {"kernelspec": _KERNEL, "language_info": {"name": "python"}, **_ASKS_COLAB_FOR_A_GPU}
 _PANEL_WIDTH = 900
 _CELL_SECONDS = 900  # far more than any cell needs, so that only a hang reaches it
 
@@ -42,7 +44,7 @@ def refresh_setup_cells(sources: list[Path]) -> None:
 def read_lesson(source: Path) -> NotebookNode:
     """The learner's notebook for a source, not yet executed."""
     notebook = jupytext.read(source, fmt="py:percent")
-    notebook.metadata = nbformat.from_dict({"kernelspec": _KERNEL, "language_info": {"name": "python"}})
+    notebook.metadata = nbformat.from_dict(_METADATA)
     notebook.nbformat_minor = 5
     for number, cell in enumerate(cell for cell in notebook.cells if not has_tag(cell, install_cell.TAG)):
         cell.metadata = nbformat.from_dict({"tags": cell.metadata.tags} if "tags" in cell.metadata else {})

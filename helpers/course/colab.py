@@ -17,6 +17,8 @@ from autograd_clinic.course.set_up import DISTRIBUTION
 from .install_cell import code_with_wheel, refresh_notebook, setup_of
 from .learner_copy import hide_answers
 
+_LEFT_OUT = ("__pycache__", "notebooks", "docs", "examples")
+
 
 def with_course(notebook: NotebookNode, lesson: str) -> NotebookNode:
     notebook = refresh_notebook(notebook, lesson, link=None)
@@ -43,7 +45,7 @@ def _wheel() -> tuple[str, bytes]:
     files = {}
     for path in [*(top / "helpers").rglob("*"), *(top / "autograd_clinic").rglob("*")]:
         parts = path.relative_to(top).parts
-        if path.is_file() and not any(p in ("__pycache__", "notebooks") or p.startswith(".") for p in parts):
+        if path.is_file() and not any(p in _LEFT_OUT or p.startswith(".") for p in parts):
             files["/".join(parts)] = path.read_bytes()
 
     stem = f"autograd_clinic-{installed.version}"

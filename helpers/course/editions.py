@@ -3,6 +3,7 @@
 An exercise is three cells, tagged "exercise" (the stub), "hint" and "solution".
 """
 
+import re
 from copy import deepcopy
 from pathlib import Path
 
@@ -33,6 +34,12 @@ def title(notebook: NotebookNode) -> str:
 
 def has_tag(cell: NotebookNode, tag: str) -> bool:
     return tag in cell.metadata.get("tags", [])
+
+
+def panel_name(cell: NotebookNode) -> str:
+    """That of the panel which a code cell shows, or nothing."""
+    found = re.search(r"(?m)^kit\.(\w+_panel)\(", cell.source)
+    return found[1] if found and cell.cell_type == "code" else ""
 
 
 def fold_answers(notebook: NotebookNode) -> NotebookNode:

@@ -1,16 +1,17 @@
 """`autograd-clinic export`: write an edition. Each is made from the notebooks, so a wheel is enough."""
 
 import json
-import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import nbformat
 
+from autograd_clinic._paths import real_path
 from autograd_clinic.cli.errors import CommandError
 
 from . import colab, copies
 from .copies import Status
-from .editions import read_notebook, with_solutions
+from .editions import panel_name, read_notebook, with_solutions
 from .learner_copy import learner_copy
 
 _NEXT = {
@@ -21,18 +22,17 @@ _NEXT = {
 }
 
 
-def run(edition: str, name: str) -> int:
+def run(edition: str, name: str, live: bool = False) -> int:
     """Write the edition, and return 1 if a changed file stood in the way of a part of it."""
-    folder, originals = Path(os.path.expanduser(name)).resolve(), copies.find_notebooks()
+    folder, originals = real_path(name), copies.find_notebooks()
     if folder.exists() and folder.samefile(originals):
         raise CommandError(f"{folder} holds the course's originals. Name another folder.")
-    files = _files(edition, sorted(originals.glob("*.ipynb")))
-    try:
-        statuses = _deliver(files, folder)
-    except OSError as error:
-        raise CommandError(
-            f"Cannot write to {folder}: {error}. Name a folder that you can write to."
-        ) from error
+    if live and edition != "html":
+        raise CommandError("--live belongs to the pages: export html FOLDER --live")
+    if live:
+        _deliver_or_explain({}, folder)  # before the long wait
+    files = _files(edition, sorted(originals.glob("*.ipynb")), live)
+    statuses = _deliver_or_explain(files, folder)
 
     kept = 0
     for file, status in statuses.items():
@@ -46,19 +46,37 @@ def run(edition: str, name: str) -> int:
     return 1 if kept else 0
 
 
-def _files(edition: str, originals: list[Path]) -> dict[str, bytes]:
+def _files(edition: str, originals: list[Path], live: bool) -> dict[str, bytes]:
     if edition == "learner":
         return {path.name: learner_copy(path.read_bytes()) for path in originals}
     notebooks = {path.stem: read_notebook(path) for path in originals}
     if edition == "html":
         from .reading import pages
 
-        return {name: page.encode() for name, page in pages(notebooks).items()}
+        panels = _live_panels(notebooks.values()) if live else None
+        return {name: page.encode() for name, page in pages(notebooks, panels).items()}
     files = {}
     for lesson, notebook in notebooks.items():
         made = colab.with_course(notebook, lesson) if edition == "colab" else with_solutions(notebook)
         files[f"{lesson}.ipynb"] = f"{nbformat.writes(made)}\n".encode()
     return files
+
+
+def _live_panels(notebooks: Iterable[nbformat.NotebookNode]) -> dict[str, str]:
+    from .live.recording import record
+    from .live.widget import live_panel
+
+    names = filter(None, (panel_name(cell) for notebook in notebooks for cell in notebook.cells))
+    return {name: live_panel(recording) for name, recording in record(names).items()}
+
+
+def _deliver_or_explain(files: dict[str, bytes], folder: Path) -> dict[str, Status]:
+    try:
+        return _deliver(files, folder)
+    except OSError as error:
+        raise CommandError(
+            f"Cannot write to {folder}: {error}. Name a folder that you can write to."
+        ) from error
 
 
 def _deliver(files: dict[str, bytes], folder: Path) -> dict[str, Status]:

@@ -56,6 +56,7 @@ _UNPACKS = """\
         course = str(wheel)"""
 
 _MARKER = f'# %% tags=["{TAG}"]'
+_COLAB = "https://colab.research.google.com"
 _BADGE = r"\[!\[Open in Colab\]\(.*\)"
 
 
@@ -84,10 +85,11 @@ class Link:
     def install_source(self) -> str:
         return f"git+https://github.com/{self.repository}.git@{self.ref}"
 
+    def colab_address(self, lesson: str) -> str:
+        return f"{_COLAB}/github/{self.repository}/blob/{self.ref}/notebooks/{lesson}.ipynb"
+
     def badge(self, lesson: str) -> str:
-        colab = "https://colab.research.google.com"
-        address = f"{colab}/github/{self.repository}/blob/{self.ref}/notebooks/{lesson}.ipynb"
-        return f"[![Open in Colab]({colab}/assets/colab-badge.svg)]({address})"
+        return f"[![Open in Colab]({_COLAB}/assets/colab-badge.svg)]({self.colab_address(lesson)})"
 
 
 def find_link(source: str) -> Link | None:

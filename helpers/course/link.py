@@ -1,10 +1,12 @@
 """`autograd-clinic link`: point the Colab badges and the set-up cells at a GitHub repository."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import nbformat
 
+from autograd_clinic._paths import real_path
 from autograd_clinic.cli.errors import CommandError
 
 from .copies import _write
@@ -12,19 +14,22 @@ from .editions import read_notebook, title
 from .install_cell import Link, refresh_notebook, refresh_source
 
 _OPEN, _CLOSE = "<!-- colab -->", "<!-- /colab -->"
+_GITHUB = re.compile(r"(?:\w+://)?(?:[^@/]+@)?(?:\w+\.)?github\.com(?::\d+/|[:/])/?(.+?)(?:\.git)?/?")
 
 
-def run(repository: str, ref: str) -> None:
-    link = Link(repository, ref)
+def run(repository: str | None, ref: str | None) -> None:
     root = _checkout()
+    link = (
+        Link(repository, "main" if ref is None else ref) if repository is not None else _from_git(root, ref)
+    )
     try:
         texts = _linked_texts(root, link)  # everything is read before anything is written
         for path, text in texts.items():
             newline = "\r\n" if b"\r\n" in path.read_bytes() else "\n"
-            _write(path, text.replace("\n", newline).encode())
+            _write(real_path(path), text.replace("\n", newline).encode())
     except (OSError, UnicodeError) as error:
         raise CommandError(f"Cannot rewrite the course in {root}: {error}. Fix that and retry.") from error
-    print(f"Linked {len(texts)} files in {root} to {repository} at {ref}.")
+    print(f"Linked {len(texts)} files in {root} to {link.repository} at {link.ref}.")
     if root / "README.md" not in texts:
         print(f"README.md has no badges: add the lines {_OPEN} and {_CLOSE} to it, and link again.")
     print("The badges work once you have committed these files and pushed them there.")
@@ -40,6 +45,31 @@ def _checkout() -> Path:
         "Clone your repository and run it there. "
         "For Colab notebooks that need no repository, run `autograd-clinic export colab FOLDER`."
     )
+
+
+def _from_git(root: Path, ref: str | None) -> Link:
+    """The remote that the current branch follows, or else `origin`, or else the only one."""
+
+    def git(*words: str) -> str:
+        try:
+            done = subprocess.run(["git", *words], cwd=root, capture_output=True, check=True)
+        except (OSError, subprocess.CalledProcessError):
+            return ""
+        return done.stdout.decode(errors="replace").strip()
+
+    branch, remotes = git("branch", "--show-current"), git("remote").split()
+    followed = git("config", f"branch.{branch}.remote")
+    only = remotes if len(remotes) == 1 else []
+    remote = next((name for name in (followed, "origin", *only) if name in remotes), None)
+    if remote is None:
+        raise CommandError(f"git knows no one remote for {root}. Name the repository: link OWNER/REPO.")
+    # `config` gives the address as written, and `get-url` with its abbreviations expanded.
+    addresses = git("config", f"remote.{remote}.url"), git("remote", "get-url", remote)
+    if not (found := next(filter(None, map(_GITHUB.fullmatch, addresses)), None)):  # one may hold a password
+        raise CommandError(f"The remote {remote!r} is not on GitHub. Name the repository: link OWNER/REPO.")
+    if ref is None and remote == followed:
+        ref = git("config", f"branch.{branch}.merge").removeprefix("refs/heads/")
+    return Link(found[1], ref or branch or git("rev-parse", "HEAD"))
 
 
 def _linked_texts(root: Path, link: Link) -> dict[Path, str]:

@@ -164,6 +164,14 @@ class Panel:
             self._view = View(advice, "bad", error=f"{type(error).__name__}: {error}")
         self._show()
 
+    def _view_of(self, settings: dict[str, Any]) -> View:
+        """What moving the controls there would show, for the live edition."""
+        if settings != self._shown:
+            self._update(settings)
+        if self._failure is not None:
+            raise self._failure
+        return self._view
+
     def _show(self, stopped: bool = False) -> None:
         words = "Stopped. The result below is that of the settings before." if stopped else "Working…"
         if self._button is not None and not stopped:
@@ -200,7 +208,7 @@ class Panel:
             rows += f'<div style="{style}">{escape(self._button.description)}</div>'
         return (
             f'<div style="border:{_FRAME};padding:8px 12px"><b>{escape(self._title)}</b> '
-            f"<i>(a picture: run this cell for the live panel)</i>{rows}{self._view.html()}</div>"
+            f"<i>(a picture of the live panel)</i>{rows}{self._view.html()}</div>"
         )
 
     def __repr__(self) -> str:

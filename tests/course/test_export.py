@@ -119,12 +119,14 @@ def test_the_pages_load_nothing_and_every_link_leads_somewhere(pages):
 
 def test_the_index_and_the_arrows_follow_the_lessons(pages):
     order = [f"{path.stem}.html" for path in ORIGINALS]
-    assert [link["href"] for link in pages["index.html"].all(tag="a") if "#" not in link["href"]] == order
+    listed = [link["href"] for link in pages["index.html"].all(tag="a") if "#" not in link["href"]]
+    assert listed == order + [f"manual-{page.stem}.html" for page in sorted(ROOT.glob("docs/*.md"))]
+    assert pages["02_ddp.html"].all(href="manual-torchrun.html")
     assert [pages[name].all(rel="next")[0]["href"] for name in order[:-1]] == order[1:]
     assert [pages[name].all(rel="prev")[0]["href"] for name in order[1:]] == order[:-1]
 
 
-def test_a_page_drops_the_badge_and_keeps_text_as_text():
+def test_a_page_has_its_badge_as_a_link_and_keeps_text_as_text():
     output = nbformat.v4.new_output("stream", text="<b>printed</b>")
     cells = [
         nbformat.v4.new_markdown_cell("# Title\n\n$\\unknown<i>$"),
@@ -133,6 +135,7 @@ def test_a_page_drops_the_badge_and_keeps_text_as_text():
     linked = refresh_notebook(nbformat.v4.new_notebook(cells=cells), "01", Link("a/b"))
     page = Page(reading.pages({"01": linked})["01.html"])
     assert not page.all(tag="img") and not page.all(tag="b") and not page.all(tag="i")
+    assert page.all(href="https://colab.research.google.com/github/a/b/blob/main/notebooks/01.ipynb")
     assert "\\unknown&lt;i&gt;" in page.text and "&lt;b&gt;printed" in page.text
 
 

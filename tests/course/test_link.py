@@ -1,4 +1,6 @@
+import os
 import shutil
+import subprocess
 
 import nbformat
 import pytest
@@ -108,3 +110,53 @@ def test_outside_a_checkout_it_says_what_to_do(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["link", "a/b"]) == 1
     assert "Clone your repository" in capsys.readouterr().err
+
+
+def with_remote(checkout, *remote):
+    for words in (["init", "-q", "-b", "teach"], *([["remote", "add", *remote]] if remote else [])):
+        subprocess.run(["git", *words], cwd=checkout, check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "address"),
+    [
+        ("origin", "https://github.com/some-one/course.git"),
+        ("origin", "https://x:secret@github.com/some-one/course/"),
+        ("mine", "git@github.com:some-one/course.git"),
+        ("origin", "ssh://git@ssh.github.com:443/some-one/course"),
+    ],
+)
+def test_with_no_argument_git_names_the_repository_and_the_branch(checkout, name, address):
+    with_remote(checkout, name, address)
+    assert main(["link"]) == 0
+    readme = (checkout / "README.md").read_text(encoding="utf-8")
+    assert "/github/some-one/course/blob/teach/" in readme and "secret" not in readme
+
+
+@pytest.mark.parametrize(
+    "remote", [(), ("origin", "https://x:secret@example.invalid/github.com/a/b"), ("origin", "../bare.git")]
+)
+def test_no_address_is_invented(checkout, remote, capsys):
+    with_remote(checkout, *remote)
+    before = files(checkout)
+    assert main(["link"]) == 1 and files(checkout) == before
+    message = capsys.readouterr().err
+    assert "link OWNER/REPO" in message and "secret" not in message
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs symbolic links and modes")
+def test_links_and_modes_stay(checkout):
+    (real := checkout / "real.md").write_text(README, encoding="utf-8")
+    real.chmod(0o640)
+    (checkout / "README.md").unlink()
+    (checkout / "README.md").symlink_to(real)
+    assert main(["link", "a/b"]) == 0
+    assert (checkout / "README.md").is_symlink() and real.stat().st_mode & 0o777 == 0o640
+    assert "a/b" in real.read_text(encoding="utf-8")
+
+
+def test_a_lesson_with_windows_line_ends_gives_the_same_notebook(checkout):
+    source = next(checkout.glob("lessons/01*.py"))
+    expected = read_lesson(source)
+    source.write_bytes(source.read_bytes().replace(b"\n", b"\r\n"))
+    assert read_lesson(source) == expected

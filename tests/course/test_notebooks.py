@@ -30,6 +30,7 @@ def test_the_committed_notebook_is_executed_clean_and_readable_on_github(source)
     notebook = committed(source)
     text = nbformat.writes(notebook)
     nbformat.validate(notebook)
+    assert notebook.metadata == read_lesson(source).metadata and notebook.metadata.accelerator == "GPU"
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
     assert len(text.encode()) < 2_000_000 and not noise(notebook)
