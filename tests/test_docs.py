@@ -39,8 +39,11 @@ def test_the_readmes_diagnosis_is_the_real_output(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", prose):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        file = page.parent / (target or page.name)
+        assert file.exists(), target
+        headings = re.findall(r"(?m)^#+ (.*)", file.read_text(encoding="utf-8")) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
 
 
 def test_the_reference_lists_every_public_name():

@@ -278,8 +278,9 @@ def test_bad_arguments():
 
 
 def test_the_manual_runs(capsys):
-    page = (Path(__file__).parents[2] / "docs" / "compare.md").read_text(encoding="utf-8")
-    exec(page.split("```python\n")[1].split("```")[0], {})
+    page = (Path(__file__).parents[2] / "docs" / "audit.md").read_text(encoding="utf-8")
+    section = page.split("## Two ways to one gradient")[1]
+    exec(section.split("```python\n")[1].split("```")[0], {})
     assert "Every gradient is 4 times" in capsys.readouterr().out
 
 
