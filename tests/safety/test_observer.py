@@ -138,6 +138,20 @@ def test_blocks_may_overlap_on_one_thread(first_to_end):
     )
 
 
+def test_steps_are_counted_across_calls_of_one_loop():
+    model, other = net(), net()
+    with helpers.watch(model) as report:
+        train(model, 5)
+        train(model, 3)
+        train(model, 2)
+    assert report.notes == ["Watched 10 steps."]
+    with helpers.watch(nn.ModuleList([model, other])) as report:
+        for _ in range(9):  # two networks take turns through one function, and a round is one step
+            train(model, 1)
+            train(other, 1)
+    assert report.notes == ["Watched 9 steps."]
+
+
 def test_other_instruments_reruns_are_no_part_of_a_watched_loop():
     """`audit`'s plain run gives the cut-off layer a gradient, which must not count as training."""
     model = net()

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._torch.compiling import is_compilers_file
 from ..._torch.fsdp import named_shards
@@ -46,6 +47,7 @@ class Program(Listener):
         self.compiled_loop: Line | None = None  # accumulation or a GradScaler inside a compiled function
         self.scale = 1.0  # a GradScaler's factor, in this window
         self._rounds: Counter[Site] = Counter()
+        self._rounds_of_weights = WeakIdKeyDictionary()  # by an optimizer's first parameter, then by line
         self._named: dict[nn.Parameter, str] = {}
         self._named_at: tuple[int, int] | None = None
         self.moved_by_hand: list[nn.Parameter] = []  # some of those, as a window ends
@@ -154,7 +156,7 @@ class Program(Listener):
 
     def after_update(self, optimizer: Optimizer) -> None:
         if self.window:
-            self._rounds[self.sites.here()] += 1
+            self._count_round(optimizer)
         if self.checks or optimizer in self.stepped:  # later ones would only be kept alive
             line = own_line()
             if optimizer not in self.stepped:
@@ -164,6 +166,15 @@ class Program(Listener):
             self.stepped[optimizer] += 1
             self.step_lines[optimizer] = line
         self._end_window(optimizer)
+
+    def _count_round(self, optimizer: Optimizer) -> None:
+        """A line that updates the same weights for a new caller carries on from its earlier count."""
+        site = self.sites.here()
+        self._rounds[site] += 1
+        for first in parameters_of(optimizer)[:1]:
+            by_line = self._rounds_of_weights.setdefault(first, Counter())
+            by_line[site.line] += 1
+            self._rounds[site] = max(self._rounds[site], by_line[site.line])
 
     def after_scaler_update(self, scaler: GradScaler) -> None:
         if self.window:

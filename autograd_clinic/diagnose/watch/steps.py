@@ -39,6 +39,7 @@ class Steps(Listener):
         self.growth, self.stale = Growth(program, self.live), Stale(program, self.live)
         self.gradients = Gradients(program, self)
         self.stepping: set[tuple[Site, object]] = set()  # the backward passes and updates of the current step
+        self.has_stepped: set[Site] = set()  # the sites of those, in any step
         self.used: set[int] = set()  # the parameters of the current forward pass
         self.module_call: object = None
         self.saw_compiled = False
@@ -163,10 +164,16 @@ class Steps(Listener):
 
     def advance(self, event: tuple[Site, object]) -> None:
         """A step is counted when a line runs again. So a loop with two backward passes takes one step."""
-        if not self.stepping or event in self.stepping:
+        if not self.stepping or event in self.stepping or self.starts_another_loop(event[0]):
             self.stepping.clear()
             self.growth.end_step()
             self.gradients.end_step(self.live.step)
             self.passes = 0
         self.stepping.add(event)
+        self.has_stepped.add(event[0])
         self.used.clear()
+
+    def starts_another_loop(self, site: Site) -> bool:
+        """A line that has been looping runs for a new caller, as when `train()` is called a second time."""
+        is_new = self.live.step > 1 and site not in self.has_stepped
+        return is_new and any(site.line == other.line for other, _ in self.stepping)
