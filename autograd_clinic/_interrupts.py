@@ -116,14 +116,21 @@ _UNINTERRUPTIBLE = {id(f.__code__) for f in (uninterruptible(id), Context.__ente
 
 
 class _Guard:
-    has_fired, is_retired = False, True  # in service only once every handler has a guard
+    has_fired = is_deciding = False
+    is_retired = True  # in service only once every handler has a guard
 
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self.has_fired = True
-        if _is_uninterruptible(frame):
+        if self.is_deciding:  # the two signals count as one, or a storm of them would overflow the stack
+            return
+        try:
+            self.has_fired = self.is_deciding = True
+            must_wait = _is_uninterruptible(frame)
+        finally:
+            self.is_deciding = False
+        if must_wait:
             _held[number] = self
         else:
             self.run(number, frame)

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_state import differences, pytorch_state, training_state
 
 import helpers
+from autograd_clinic import _interrupts
 from autograd_clinic._interrupts import contextmanager, uninterruptible
 
 pytestmark = [
@@ -210,6 +211,25 @@ def test_ctrl_c_waits_for_set_up_and_clean_up_and_is_then_raised():
         done.append("too far")
     assert done == ["set up", "cleaned", "set up", "body", "cleaned", "set up", "finished", "cleaned"]
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_signals_that_outrun_the_guard_count_as_one(monkeypatch):
+    decide, done = _interrupts._is_uninterruptible, []
+
+    def overtaken(frame):
+        signal.raise_signal(signal.SIGINT)
+        return decide(frame)
+
+    @uninterruptible
+    def clean_up():
+        with monkeypatch.context() as storm:
+            storm.setattr(_interrupts, "_is_uninterruptible", overtaken)
+            signal.raise_signal(signal.SIGINT)
+        done.append("cleaned")
+
+    with pytest.raises(KeyboardInterrupt):
+        clean_up()
+    assert done == ["cleaned"]
 
 
 def test_a_handler_that_the_block_sets_stays():
