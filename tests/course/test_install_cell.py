@@ -133,7 +133,7 @@ def test_a_missing_course_is_explained(tmp_path, bare):
 
 
 def empty_wheel(folder, name, version, needs=()):
-    stem = f"{name}-{version}"
+    stem = f"{name.replace('-', '_')}-{version}"
     fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
     with zipfile.ZipFile(path := folder / f"{stem}-py3-none-any.whl", "w") as wheel:
         wheel.writestr(
