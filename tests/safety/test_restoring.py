@@ -1,6 +1,7 @@
 """What `audit`, `compare` and `fit_memory` put back, what they spare, and what they refuse."""
 
 import ctypes
+import inspect
 import itertools
 
 import pytest
@@ -148,7 +149,7 @@ def test_a_frozen_weight_that_the_step_writes_to_is_put_back(instrument, write):
         array = weight.numpy()
         change = lambda _: array.fill(3)  # noqa: E731
     if write == "script":
-        change = torch.jit.script(scripted)
+        change = torch.jit.CompilationUnit(inspect.getsource(scripted)).scripted  # 2.16 has no jit.script
     before, address = weight.clone(), weight.data_ptr()
 
     def step():
