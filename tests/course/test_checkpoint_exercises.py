@@ -131,7 +131,8 @@ CASES += table(
         "a lambda in a loop": (lambda_in_a_loop, "replay called `body.layers.5`", "late binding"),
         "whole, reentrant": (whole_body(reentrant), "only integers", "unlinked"),
         "whole": (whole_body(lean), "`body.layers.0`", "long segment"),
-        "two segments": (sequential(2), "The target is 50%", "left out"),
+        # Not two segments: they nearly tie for the peak, and the winner depends on the release of torch.
+        "four segments, the last of three layers": (sequential(4), "The target is 50%", "left out"),
         "no checkpoint": (layered(plain), "100%", "no checkpoint"),
         "embedding detached": (layered(embed=torch.detach), "`body.embedding`", "cut"),
         "a layer skipped": (layered(layers=slice(5)), "logits differ"),
