@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _SIGNALS = sorted(map(int, signal.valid_signals()))
 _held: dict[int, "_Guard"] = {}
+_MOST_NESTED = 10  # more than 1, since a second Ctrl-C must reach a handler that is still busy
 
 
 def uninterruptible(function: Callable[P, T]) -> Callable[P, T]:
@@ -117,14 +118,15 @@ _UNINTERRUPTIBLE = {id(f.__code__) for f in (uninterruptible(id), Context.__ente
 
 class _Guard:
     has_fired = is_deciding = False
+    nested = 0  # calls of the handler that are under way
     is_retired = True  # in service only once every handler has a guard
 
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self.is_deciding:  # the two signals count as one, or a storm of them would overflow the stack
-            return
+        if self.is_deciding or self.nested >= _MOST_NESTED:
+            return  # it counts as one with the signal before, or a storm of them would overflow the stack
         try:
             self.has_fired = self.is_deciding = True
             must_wait = _is_uninterruptible(frame)
@@ -136,11 +138,15 @@ class _Guard:
             self.run(number, frame)
 
     def run(self, number: int, frame: FrameType | None) -> None:
+        nested = self.nested
         try:
+            self.nested = nested + 1
             self.handler(number, frame)
         except Exception as error:
             vars(error)["raised_by_signal"] = True
             raise
+        finally:
+            self.nested = nested
 
 
 def _is_uninterruptible(frame: FrameType | None) -> bool:

@@ -232,6 +232,24 @@ def test_signals_that_outrun_the_guard_count_as_one(monkeypatch):
     assert done == ["cleaned"]
 
 
+def test_signals_that_outrun_their_handler_nest_but_never_overflow_the_stack():
+    calls = []
+
+    def overtaken(number, frame):
+        calls.append(number)
+        signal.raise_signal(number)
+
+    before = signal.signal(signal.SIGALRM, overtaken)
+    try:
+        with helpers.watch(nn.Linear(1, 1)):
+            signal.raise_signal(signal.SIGALRM)
+            first = len(calls)
+            signal.raise_signal(signal.SIGALRM)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert 2 < first < 50 and len(calls) == 2 * first
+
+
 def test_a_handler_that_the_block_sets_stays():
     def theirs(number, frame):
         pass
