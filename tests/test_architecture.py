@@ -88,6 +88,11 @@ def test_the_course_works_under_a_second_name():
     assert absolute == []
 
 
+def test_the_librarys_advice_works_where_helpers_is_the_users_own():
+    files = files_that_mention(*(f"helpers.{name}" for name in autograd_clinic.__all__))
+    assert {file for file in files if file.startswith("autograd_clinic/")} == set()
+
+
 def is_private(name):
     return name.startswith("_") and not name.endswith("__") and name != "_" and name.isidentifier()
 

@@ -94,7 +94,7 @@ class _Fitting:
         least = trace.total_peak
         split = trace.breakdown
         fixed = split["parameters"] + split["optimizer state"] + split["gradients"]
-        remedy = "Use a smaller batch with `helpers.accumulate`, or mixed precision."
+        remedy = "Use a smaller batch with `autograd_clinic.accumulate`, or mixed precision."
         if 2 * fixed > least:
             remedy = "Freeze some layers, or use a smaller model or an optimizer with less state."
         error = BudgetTooSmall(

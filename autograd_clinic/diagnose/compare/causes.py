@@ -12,7 +12,7 @@ from ..rules import ACCUMULATION
 from .recorder import Edit
 from .runs import Run
 
-BY_TOTAL = "Sum each micro-batch's loss and divide by the total count, or let `helpers.accumulate` do it."
+BY_TOTAL = "Sum each micro-batch's loss and divide by the total count, as `autograd_clinic.accumulate` does."
 _MOST_NUMBERS = 8  # that a sentence lists in full
 
 

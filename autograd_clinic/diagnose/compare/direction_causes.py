@@ -154,7 +154,7 @@ def checkpoints(seen: Turned) -> Cause | None:
     if not seen.record.checkpoints:
         return None
     text = "The candidate uses checkpoints, and a replay may differ from its forward pass."
-    return Cause(text, "Run `helpers.audit` on this step.", seen.record.checkpoints[0][0], BASICS)
+    return Cause(text, "Run `autograd_clinic.audit` on this step.", seen.record.checkpoints[0][0], BASICS)
 
 
 @direction_rule

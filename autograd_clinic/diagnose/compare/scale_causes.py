@@ -110,7 +110,8 @@ def never_divided(seen: Scaled) -> Cause | None:
     if (count := seen.batches) < 2 or not seen.is_about(count):
         return None
     text = f"The losses of {count} micro-batches are added up, but never divided by {count}."
-    return Cause(text, f"Divide each loss by {count}, or use `helpers.accumulate`.", seen.candidate.line)
+    fix = f"Divide each loss by {count}, or use `autograd_clinic.accumulate`."
+    return Cause(text, fix, seen.candidate.line)
 
 
 @scale_rule
