@@ -199,6 +199,8 @@ def _read(
         scope = scope._replace(gathering=True)
     elif name.startswith("c10d::"):
         scope = scope._replace(collective=start)
+    elif name.startswith("gloo:"):  # its worker thread: what that makes and frees is scratch space
+        scope = scope._replace(operation=start)
     else:
         sequence = getattr(raw.extra_fields, "sequence_number", -1)
         if is_aten and not scope.operation:

@@ -80,11 +80,12 @@ def test_the_probe_counts_shards_and_gathered_weights():
         model.zero_grad()
         with helpers.track_memory(model) as whole:
             model(x).sum().backward()
-        return forward.total_peak - forward.peak, forward.breakdown, whole.peak
+        activations = max(forward.timeline()[1]["activations"])  # at any moment, gloo's copies apart
+        return forward.total_peak - forward.peak, forward.breakdown, activations, whole.peak
 
-    for existing, forward, peak in on_two_ranks(work):
+    for existing, forward, activations, peak in on_two_ranks(work):
         assert existing == pytest.approx(3 * MIB, rel=0.02)  # half of six layers
-        assert forward["parameters"] >= existing + MIB and forward["activations"] < 0.1 * MIB
+        assert forward["parameters"] >= existing + MIB and activations < 0.1 * MIB
         assert 4 * MIB <= peak <= 10 * MIB  # sharded gradients, and a few layers in flight
 
 
