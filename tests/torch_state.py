@@ -25,6 +25,7 @@ OWNERS = [
     optimizers,
     torch.optim.Optimizer,
     nn.Module,
+    nn.parallel.DistributedDataParallel,
     nn.functional,
 ]
 

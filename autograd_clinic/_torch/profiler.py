@@ -35,6 +35,7 @@ class Scope(NamedTuple):
     optimizer: bool = False
     gathering: bool = False  # FSDP is gathering parameters
     collective: int = 0  # identifies a call that exchanges tensors with other ranks
+    flattening: bool = False  # tensors are being copied into one, as DDP does to send them
 
 
 class Memory(NamedTuple):
@@ -205,6 +206,8 @@ def _read(
         sequence = getattr(raw.extra_fields, "sequence_number", -1)
         if is_aten and not scope.operation:
             scope = Scope(start, sequence >= 0, *scope[2:])
+            if name == "aten::flatten_dense_tensors":
+                scope = scope._replace(flattening=True)
         if sequence >= 0 and sequence not in scope.nodes[-1:]:
             events.append(Event(start, "operation", sequence, scope))
     return scope

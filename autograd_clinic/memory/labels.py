@@ -3,8 +3,7 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,54 +18,19 @@ from .._torch.thread_state import no_function_modes
 from ..observe import Backward, Listener, Stop, Stretch
 from ..observe.nested import tensors_in
 from ..observe.source import Line, running_line
+from .notes import (
+    CreatesGraph,
+    Enter,
+    Existing,
+    Leave,
+    Owned,
+    Released,
+    UnrecordedBackward,
+    Wrapped,
+    WrapperCall,
+    Wrapping,
+)
 from .trace import GRADIENTS, OPTIMIZER_STATE, PARAMETERS
-
-
-class Enter(NamedTuple):
-    module: str
-    line: Line | None
-
-
-class Leave(NamedTuple):
-    pass
-
-
-class CreatesGraph(NamedTuple):
-    """Whether the backward pass that follows builds a graph of its own."""
-
-    value: bool
-
-
-class UnrecordedBackward(NamedTuple):
-    """Whether a backward pass is running whose nodes are not recorded."""
-
-    value: bool
-
-
-class Owned(NamedTuple):
-    """The storage at this address is a parameter, a gradient or optimizer state."""
-
-    device: torch.device
-    address: int
-    size: int
-    category: str
-    module: str | None
-
-
-class Existing(NamedTuple):
-    owned: Owned
-
-
-class Released(NamedTuple):
-    owned: Owned
-
-
-@dataclass
-class Rebuild:
-    """A call of a DDP wrapper. Afterwards `happened` says whether it was the one to replace the buckets."""
-
-    buckets: list[Owned]
-    happened: bool = False
 
 
 class Labeller(Listener):
@@ -89,7 +53,8 @@ class Labeller(Listener):
         self.owners: dict[int, str] = {}  # id of a parameter -> name of its module
         self.line: Line | None = None
         self.unseen: str | None = None  # a module that ran on another thread
-        self.old_buckets: dict[int, Rebuild] = {}  # by the id of each DDP wrapper that is yet to rebuild them
+        self.older_buckets: dict[int, list[Owned]] = {}  # by the id of each DDP wrapper in `model`
+        self.may_rebuild: dict[int, WrapperCall] = {}  # running calls of wrappers that have yet to rebuild
         if model is not None:
             self._learn_names(model, prefix="")
 
@@ -121,14 +86,23 @@ class Labeller(Listener):
             self._learn_names(module, prefix=type(module).__name__)
         self.line = running_line()
         self.note(Enter(self.names[module], self.line))
-        if id(module) in self.old_buckets:
-            self.old_buckets[id(module)] = Rebuild(self.old_buckets[id(module)].buckets)
-            self.note(self.old_buckets[id(module)])
+        if isinstance(module, DistributedDataParallel):
+            self.note(call := WrapperCall(id(module), self.older_buckets.get(id(module), [])))
+            if not has_rebuilt_buckets(module):
+                self.may_rebuild[id(module)] = call
 
     def after_module(self, module: nn.Module, args: Any, output: Any) -> None:
         self.note(Leave())
-        if id(module) in self.old_buckets and has_rebuilt_buckets(module):
-            self.old_buckets.pop(id(module)).happened = True
+        if call := self.may_rebuild.pop(id(module), None):
+            call.rebuilt = has_rebuilt_buckets(module)
+
+    def before_wrapping(self) -> None:
+        self._note_line()
+        self.note(Wrapping())
+
+    def after_wrapping(self, wrapper: nn.Module) -> None:
+        others = [value for value in vars(wrapper).values() if isinstance(value, torch.Tensor)]
+        self.note(Wrapped(id(wrapper), {one.data_ptr() for tensor in others for one in storages(tensor)}))
 
     def module_elsewhere(self, module: nn.Module) -> None:
         self.unseen = self.unseen or self.names.get(module, type(module).__name__)
@@ -176,11 +150,9 @@ class Labeller(Listener):
                 # The CPU allocator does not report the release of memory that is older than the profile.
                 undo.callback(weakref.finalize(storage, self.note, Released(owned)).detach)
         for wrapper in wrappers:
-            buckets = _buckets_of(wrapper, self.names[wrapper])
-            for owned in buckets:
+            self.older_buckets[id(wrapper)] = _buckets_of(wrapper, self.names[wrapper])
+            for owned in self.older_buckets[id(wrapper)]:
                 self.note(Existing(owned))
-            if not has_rebuilt_buckets(wrapper):
-                self.old_buckets[id(wrapper)] = Rebuild(buckets)
 
     def _learn_names(self, root: nn.Module, prefix: str) -> None:
         for name, module in root.named_modules(prefix=prefix):

@@ -4,7 +4,18 @@ import torch
 
 from .._torch.profiler import Event, Memory, Scope
 from ..observe.source import Line
-from .labels import CreatesGraph, Enter, Existing, Leave, Owned, Rebuild, Released, UnrecordedBackward
+from .notes import (
+    CreatesGraph,
+    Enter,
+    Existing,
+    Leave,
+    Owned,
+    Released,
+    UnrecordedBackward,
+    Wrapped,
+    WrapperCall,
+    Wrapping,
+)
 from .trace import (
     ACTIVATIONS,
     GRADIENTS,
@@ -47,7 +58,11 @@ class _Ledger:
         self.made_in_backward: set[Block] = set()
         self.backends_own: list[tuple[int, int, Block]] = []  # collective, address and block
         self.create_graph = self.unrecorded_backward = False
-        self.making_buckets = False  # DDP is, from its call until it calls its module
+        # DDP's own code runs in its constructor, and from its call until it calls its module.
+        self.in_ddp = self.making_buckets = False
+        self.new_buckets: list[tuple[int, Block]] = []  # since that code began, with their addresses
+        self.first_buckets: dict[int, list[tuple[int, Block]]] = {}  # by wrapper
+        self.sent_copies: list[tuple[int, Block]] = []  # of the weights or buffers that DDP is sending
 
     def read(self, event: Event) -> None:
         _, kind, value, scope = event
@@ -76,18 +91,25 @@ class _Ledger:
         match note:
             case Line():
                 self.line = note
-            case Rebuild(buckets, happened=True):
-                self.making_buckets = True
-                for owned in buckets:
-                    self.release(owned.address, scope)
+            case Wrapping():
+                self.in_ddp = self.making_buckets = True
+            case Wrapped(wrapper, others):
+                self.first_buckets[wrapper] = [pair for pair in self.new_buckets if pair[0] not in others]
+                self.leave_ddp()
+            case WrapperCall(wrapper, older_buckets, rebuilt):
+                self.in_ddp, self.making_buckets = True, rebuilt
+                if rebuilt:
+                    self.release_unseen(self.first_buckets.pop(wrapper, []))
+                    for owned in older_buckets:
+                        self.release(owned.address, scope)
             case Enter(module, line):
-                self.making_buckets = False
+                self.leave_ddp()
                 self.modules.append((module, bool(scope.nodes)))
                 if not scope.nodes:
                     self.line = self.call_lines[module] = line
                     self.begin("forward")
             case Leave():
-                self.making_buckets = False
+                self.leave_ddp()
                 del self.modules[-1:]
             case UnrecordedBackward(running):
                 self.unrecorded_backward = running
@@ -127,6 +149,8 @@ class _Ledger:
         block = Block(memory.size, TEMPORARIES, *self.origin(scope), operation=scope.operation)
         if scope.collective and self.device.type == "cpu":
             self.backends_own.append((scope.collective, memory.address, block))
+        elif self.in_ddp and scope.flattening:
+            self.sent_copies.append((memory.address, block))
         elif scope.gathering:
             block.category, block.module, block.line = PARAMETERS, "(gathered by FSDP)", self.line
         elif scope.nodes:
@@ -136,7 +160,9 @@ class _Ledger:
             else:
                 self.made_in_backward.add(block)
         elif self.making_buckets:
+            self.release_unseen(self.sent_copies)
             block.category = GRADIENTS
+            self.new_buckets.append((memory.address, block))
         elif self.modules or not scope.optimizer:
             block.category = ACTIVATIONS
             if scope.differentiable:
@@ -152,13 +178,24 @@ class _Ledger:
         self.made_in_backward.discard(block)
         self.changes.append(Change(self.now, -block.size, block))
 
-    def end_collective(self) -> None:
-        """Gloo frees its working copies on a thread of its own, which the profiler cannot see."""
-        for _, address, block in self.backends_own:
-            block.scratch = True
-            if self.alive.get(address) is block:
+    def release_unseen(self, blocks: list[tuple[int, Block]]) -> None:
+        """Empty a list of blocks that gloo may free on its own thread, which the profiler cannot see."""
+        for address, block in blocks:
+            if self.device.type == "cpu" and self.alive.get(address) is block:
                 self.release(address, Scope())
+        blocks.clear()
+
+    def end_collective(self) -> None:
+        for _, _, block in self.backends_own:
+            block.scratch = True
+        self.release_unseen([(address, block) for _, address, block in self.backends_own])
         self.backends_own = []
+
+    def leave_ddp(self) -> None:
+        if self.in_ddp:
+            self.in_ddp = self.making_buckets = False
+            self.new_buckets = []
+            self.release_unseen(self.sent_copies)
 
     def end_backward(self) -> None:
         """What a backward pass leaves behind is gradients, unless it was building a graph of its own."""

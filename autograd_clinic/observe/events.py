@@ -134,6 +134,12 @@ class Listener:
     def module_attached(self, module: nn.Module) -> None:
         """It has become another module's child."""
 
+    def before_wrapping(self) -> None:
+        """The constructor of DistributedDataParallel begins."""
+
+    def after_wrapping(self, wrapper: nn.Module) -> None:
+        """Also after an exception, when the wrapper is only half made."""
+
     def hook_added(self, handle: RemovableHandle) -> None: ...
 
 

@@ -92,6 +92,7 @@ def _hooks_for(listener: Listener) -> list[Hook]:
         _schedulers: "scheduler_stepped" in events,
         _modes: "training_mode_set" in events,
         _new_children: "module_attached" in events,
+        _new_wrappers: events & {"before_wrapping", "after_wrapping"},
         _new_hooks: "hook_added" in events,
         follow_checkpoints: events & {"checkpoint_called", "before_pass"} or listener.turns_checkpoints_off,
         follow_hand_written: listener.follows_hand_written or listener.turns_saved_tensor_hooks_off,
@@ -238,6 +239,19 @@ def _new_children() -> AbstractContextManager[object]:
             observer.publish("module_attached", child)
 
     return register_module_module_registration_hook(attached)
+
+
+def _new_wrappers() -> AbstractContextManager[None]:
+    def initialize(original: Any, wrapper: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if observer := current():
+            observer.publish("before_wrapping")
+        try:
+            original(wrapper, *args, **kwargs)
+        finally:
+            if observer:
+                observer.publish("after_wrapping", wrapper)
+
+    return wrapped(nn.parallel.DistributedDataParallel, "__init__", initialize)
 
 
 def _new_hooks() -> AbstractContextManager[None]:

@@ -4,6 +4,7 @@ import inspect
 import subprocess
 import sys
 import threading
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from autograd_clinic._torch import UnsupportedTorch, profiler
@@ -434,7 +436,7 @@ def under_ddp(rank, world_size):
 
     x, results = torch.randn(4, 256), {}
     for views, earlier in (False, 0), (False, 1), (False, 3), (True, 3):
-        options = {"gradient_as_bucket_view": views, "init_sync": False}  # gloo's thread would free the copy
+        options = {"gradient_as_bucket_view": views}
         with track_memory(inner := make()) as witness:
             steps(nn.parallel.DistributedDataParallel(inner, **options), 6)
         steps(wrapper := nn.parallel.DistributedDataParallel(make(), **options), earlier)
@@ -454,6 +456,51 @@ def test_ddps_buckets_count_once():
     ].items():
         assert peak == pytest.approx(witnessed, rel=0.005)
         assert gradients == pytest.approx(weights if views else 2 * weights, rel=0.005)
+
+
+class SlowBackend(TorchDispatchMode):
+    """Gloo's thread on a busy machine: it is the last to let go of the tensors that were sent."""
+
+    def __init__(self):
+        super().__init__()
+        self.sent = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "c10d":
+            self.sent.append(args[0])
+        return function(*args, **(kwargs or {}))
+
+    def let_go(self):
+        thread = threading.Thread(target=self.sent.clear)
+        thread.start()
+        thread.join()
+
+
+def left_by_ddp(rank, world_size, views, wrapped_inside):
+    """What is alive after three steps, by category."""
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
+    model.register_buffer("table", torch.ones(2**16))  # DDP sends both in one copy, before every step
+    model.register_buffer("count", torch.ones(1))
+    wrap = partial(nn.parallel.DistributedDataParallel, model, gradient_as_bucket_view=views)
+    x, wrapper = torch.randn(4, 256), None if wrapped_inside else wrap()
+    with track_memory(model) as trace, SlowBackend() as backend:
+        wrapper = wrapper or wrap()
+        for _ in range(3):
+            wrapper(x).sum().backward()
+        backend.let_go()
+    return {category: sizes[-1] for category, sizes in trace.timeline()[1].items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapped_inside", [True, False])
+@pytest.mark.parametrize("views", [False, True])
+def test_what_gloo_frees_for_ddp_does_not_stay_counted(views, wrapped_inside):
+    weights = 4 * (256 * 256 + 256) * 4
+    work = partial(left_by_ddp, views=views, wrapped_inside=wrapped_inside)
+    for left in run_ranks(work, backend="gloo", timeout=300):
+        assert left.pop("parameters") == weights + 4 * 2**16 + 4
+        assert left.pop("gradients") == pytest.approx(weights if views else 2 * weights, rel=0.005)
+        assert sum(left.values()) < 0.005 * weights
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
