@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -176,15 +177,23 @@ def serve(base, program=None):
             stderr=output,
         )
     try:
-        deadline = time.monotonic() + 120
-        while b"is running at" not in log.read_bytes():
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"JupyterLab did not start:\n{log.read_text(errors='replace')}")
-            time.sleep(0.1)
-        info = json.loads(next(base.glob("data/runtime/jpserver-*.json")).read_text())
+        info = wait_for_server(process, base, log)
         yield folder, f"http://127.0.0.1:{info['port']}", info["token"]
     finally:
         _stop(process)
+
+
+def wait_for_server(process, base, log):
+    """Jupyter's record of its port, token and pid, once it listens. It logs its address before either."""
+    deadline = time.monotonic() + 120
+    while process.poll() is None and time.monotonic() < deadline:
+        for record in base.glob("data/runtime/jpserver-*.json"):
+            with suppress(json.JSONDecodeError, OSError):  # half written, or not listening yet
+                info = json.loads(record.read_text())
+                socket.create_connection(("127.0.0.1", info["port"]), timeout=5).close()
+                return info
+        time.sleep(0.1)
+    raise RuntimeError(f"JupyterLab did not start:\n{log.read_text(errors='replace')}")
 
 
 def _stop(process):

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
@@ -15,6 +14,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from data.cifar_files import LAYOUTS, write
+from lab_driver import wait_for_server
 
 pytestmark = pytest.mark.slow
 
@@ -82,11 +82,7 @@ def server(user):
             stderr=output,
         )
     try:
-        deadline = time.monotonic() + 120
-        while b"is running at" not in log.read_bytes():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.1)
-        info = json.loads(next(user.base.glob("data/runtime/jpserver-*.json")).read_text())
+        info = wait_for_server(process, user.base, log)
         yield SimpleNamespace(process=psutil.Process(info["pid"]), port=info["port"], token=info["token"])
     finally:
         if process.poll() is None:
