@@ -14,7 +14,7 @@
 # - name the side effects that a checkpoint runs twice.
 #
 # **Time:** about 50 minutes; Run All takes one or two. You need to have written a PyTorch training loop.
-# Run the cells in order, and edit any of them: every figure is measured on your machine.
+# Run the cells in order, and edit any of them: every figure is computed on your machine.
 
 # %% tags=["setup"]
 # @title Set-up: run this cell first. It installs the course on Colab, and nothing anywhere else.

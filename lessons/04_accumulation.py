@@ -259,7 +259,8 @@ kit.plot_curves("How does memory grow with the batch?", charts, x="images in an 
 
 # %% [markdown]
 # And at the thread's own size, 101 micro-batches of 4 images, on a GPU? This is a **prediction** (lesson 7), and a lower
-# bound: convolutions take some workspace besides. The grey floor is the workspace for matrix products.
+# bound: convolutions take some workspace besides. The grey floor is the workspace for matrix products, and the
+# orange one is the images.
 
 
 # %%

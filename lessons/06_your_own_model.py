@@ -71,12 +71,10 @@ from torch import nn
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.entry = nn.Linear(10, 32)
-        self.blocks = [nn.Sequential(nn.Linear(32, 32), nn.GELU()) for _ in range(3)]
-        self.head = nn.Linear(32, 4)
+        self.blocks = [nn.Sequential(nn.Linear(10, 10), nn.GELU()) for _ in range(3)]
+        self.head = nn.Linear(10, 4)
 
     def forward(self, x):
-        x = self.entry(x)
         for block in self.blocks:
             x = x + block(x)
         return self.head(x)
@@ -85,7 +83,6 @@ class Net(nn.Module):
 torch.manual_seed(0)
 net = Net()
 adam = torch.optim.AdamW(net.parameters(), lr=0.01, weight_decay=0.1)
-warm_up = torch.optim.lr_scheduler.LambdaLR(adam, lambda done: min(1, done / 10))
 
 for number in range(61):
     x = torch.randn(64, 10)
@@ -94,7 +91,6 @@ for number in range(61):
     nn.utils.clip_grad_norm_(net.parameters(), 1.0)
     adam.step()
     adam.zero_grad()
-    warm_up.step()
     if number % 20 == 0:
         print(f"update {number}: loss {loss.item():.2f}")
 

@@ -65,7 +65,7 @@ def _judge_memory(settings: Settings, trace: Trace, large: Trace) -> tuple[marku
     elif (
         settings.method == "concatenate" and not settings.checkpointing
     ):  # it may still need less scratch space
-        reason = "Every micro-batch's graph waits for the one backward, so no activations are saved."
+        reason = "Every micro-batch's graph waits for the one backward, so their activations add up."
     elif tone_of(trace, large) == "good":
         return "good", ""
     else:

@@ -43,6 +43,11 @@ def test_the_committed_notebook_is_executed_clean_and_readable_on_github(source)
     assert all("image/png" in cell.outputs[-1].data for cell in panels)
 
 
+def test_no_code_cell_is_too_long_to_take_in(source):
+    code = [cell.source for cell in read_lesson(source).cells if cell.cell_type == "code"]
+    assert [text for text in code if len(text.splitlines()) > 30] == []
+
+
 def test_the_learners_copy_hides_each_answer_and_nothing_else(source):
     original = committed(source)
     copy = nbformat.reads(learner_copy(nbformat.writes(original).encode()).decode(), as_version=4)
