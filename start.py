@@ -10,7 +10,7 @@
     python start.py lab FOLDER              open your copies in another folder
     python start.py pack FOLDER             write the course, its wheels and its data, for use with no network
     python start.py test [pytest options]   run the linter, the type checker and the tests
-    python start.py test --quick            the same without the slow tests, in under three minutes
+    python start.py test --quick            the same without the slow tests, in about three minutes
     python start.py test --torch VERSION    the same with another PyTorch, such as 2.11 or newest
 
 --cpu takes PyTorch's CPU build, which spares Linux users several gigabytes of CUDA libraries. Put it
